@@ -1,0 +1,56 @@
+"""A PyTorch trainer whose loop fits on one screen and whose runs cannot be lost."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Config",
+    "InputError",
+    "Result",
+    "Run",
+    "Stopped",
+    "Task",
+    "TrainerError",
+    "check",
+    "learning_rate",
+    "load",
+    "main",
+    "make_accelerator",
+    "make_optimizer",
+    "train",
+]
+
+# Names are imported on first use, so that `--help` and bad flags answer without loading torch.
+_HOMES = {
+    "backends.accelerator": ("make_accelerator",),
+    "cli.script": ("main",),
+    "config": ("Config",),
+    "errors": ("InputError", "Stopped", "TrainerError"),
+    "loop": ("train",),
+    "optim": ("learning_rate", "make_optimizer"),
+    "run.run": ("Run",),
+    "task": ("Result", "Task"),
+    "tools.checks": ("check",),
+    "tools.trained": ("load",),
+}
+
+if TYPE_CHECKING:
+    from trainer.backends.accelerator import make_accelerator
+    from trainer.cli.script import main
+    from trainer.config import Config
+    from trainer.errors import InputError, Stopped, TrainerError
+    from trainer.loop import train
+    from trainer.optim import learning_rate, make_optimizer
+    from trainer.run.run import Run
+    from trainer.task import Result, Task
+    from trainer.tools.checks import check
+    from trainer.tools.trained import load
+else:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"trainer.{home}"), name)
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")

@@ -1,0 +1,4 @@
+from trainer.cli.commands import command_line
+
+if __name__ == "__main__":
+    command_line()

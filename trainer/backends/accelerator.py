@@ -1,0 +1,145 @@
+"""An `Accelerator` for this launch, verified to be what was asked for."""
+
+import atexit
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
+
+from trainer.backends import cpu, deepspeed, fsdp
+from trainer.backends.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch, restart_count
+from trainer.backends.replicated import Backend
+from trainer.config import Config
+from trainer.errors import InputError, TrainerError
+
+_UNSUPPORTED = {
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config (tensor, context or hybrid parallelism)",
+}
+
+
+def make_accelerator(config: Config) -> Accelerator:
+    """The launcher decides the device, processes and strategy; the config decides the accumulation."""
+    config.validate()
+    if is_orphan():
+        raise TrainerError("the launcher died during start-up")
+    launch, strategy = read_launch(), asked_strategy()
+    precision = _precision(config)
+    accumulation = _accumulation(config, launch)
+    on_cpu = launch.cpu or not torch.accelerator.is_available()
+
+    # Accelerate keeps process-wide state, which would hold a second run to the first one's settings.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    # Without the search for unused parameters DDP regroups its buckets after its first backward pass, which
+    # reorders the sums: with three ranks a resumed run then drifts.
+    options: dict[str, Any] = {
+        "mixed_precision": precision,
+        "kwargs_handlers": [DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
+        # FSDP would hold whole gradients between micro-batches, which is what it is there to avoid.
+        "gradient_accumulation_plugin": GradientAccumulationPlugin(accumulation, sync_each_batch=strategy == "FSDP"),
+    }
+    if config.compile and os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() == "no":
+        options["dynamo_backend"] = "inductor"
+    if strategy != "single" and (on_cpu or restart_count()):
+        _join_process_group("gloo" if on_cpu else None)
+    if strategy == "FSDP":
+        options["fsdp_plugin"] = fsdp.make_plugin()
+    if on_cpu:
+        cpu.adapt_launch(strategy, launch, options)
+    if strategy == "DeepSpeed":
+        options["deepspeed_plugin"] = deepspeed.make_plugin(config, accumulation, precision)
+    accelerator = Accelerator(**options)
+    if on_cpu:
+        cpu.adapt_precision(accelerator)
+    _verify(accelerator, launch, strategy, precision)
+    atexit.unregister(_leave_process_group)
+    atexit.register(_leave_process_group)
+    return accelerator
+
+
+def make_backend(accelerator: Accelerator, model: torch.nn.Module, config: Config) -> Backend:
+    kinds = {"FSDP": fsdp.FSDPBackend, "DeepSpeed": deepspeed.DeepSpeedBackend}
+    return kinds.get(strategy_of(accelerator), Backend)(accelerator, model, config)
+
+
+def strategy_of(accelerator: Accelerator) -> str:
+    kind = accelerator.distributed_type.value
+    return "DDP" if kind.startswith("MULTI_") else {"NO": "single", "DEEPSPEED": "DeepSpeed"}.get(kind, kind)
+
+
+def _precision(config: Config) -> str:
+    precision = config.precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if precision not in ("no", "fp32", "bf16", "fp16"):
+        raise InputError(f"the launcher's mixed_precision {precision} is not supported. Add --precision bf16")
+    return "no" if precision == "fp32" else precision
+
+
+def _accumulation(config: Config, launch: Launch) -> int:
+    """Our accumulation, once the launcher is known to agree with us."""
+    for variable, name in _UNSUPPORTED.items():
+        if env_flag(variable):
+            raise InputError(f"{name} is not supported. Launch with a file from accelerate_configs/")
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    if launch.processes not in (None, processes) and asked_strategy() == "single":
+        raise InputError(
+            f"the launcher was asked for {launch.processes} processes and started one. This starts them all, "
+            f"with or without GPUs:\n  accelerate launch --multi_gpu --num_processes {launch.processes} {launch.script}"
+        )
+    accumulation, clip = launch.accumulation, launch.clip
+    if asked_strategy() == "DeepSpeed":
+        in_file = deepspeed.file_settings()
+        accumulation = number(in_file.get("gradient_accumulation_steps", accumulation), int)
+        clip = number(in_file.get("gradient_clipping", clip), float)
+    if clip not in (None, config.clip):
+        raise InputError(
+            f"the launcher's gradient_clipping is {clip:g} and --clip is {config.clip:g}. Take the setting out of "
+            f"the launcher's config, or end the command with: --clip {clip:g}"
+        )
+    if config.micro_batch_size is None and config.grad_accum is None:
+        config = replace(config, grad_accum=accumulation)
+    ours = config._split_batch(processes)[1]
+    if accumulation not in (None, ours):
+        raise InputError(
+            f"the launcher's gradient_accumulation_steps is {accumulation}, and --batch-size {config.batch_size} "
+            f"is split into {ours} here. Take the setting out of the launcher's config, or run the same command "
+            "without --micro-batch-size and --grad-accum"
+        )
+    return ours
+
+
+def _join_process_group(backend: str | None) -> None:
+    if dist.is_initialized():
+        return
+    store, rank, size = next(dist.rendezvous("env://"))
+    # After --max_restarts the store still holds the dead ranks' addresses, so each attempt gets its own keys.
+    store = dist.PrefixStore(f"attempt-{restart_count()}", store)
+    if backend is None:
+        device = torch.accelerator.current_accelerator()
+        assert device is not None
+        backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+def _leave_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _verify(accelerator: Accelerator, launch: Launch, strategy: str, precision: str) -> None:
+    processes = launch.processes or int(os.environ.get("WORLD_SIZE", 1))
+    asked = (strategy, processes, precision)
+    actual = (strategy_of(accelerator), accelerator.num_processes, accelerator.mixed_precision)
+    if asked != actual or (launch.cpu and accelerator.device.type != "cpu"):
+        files = {"FSDP": "fsdp", "DeepSpeed": "deepspeed_zero2", "DDP": "ddp", "single": "single_gpu"}
+        describe = "{}, {} process(es), mixed precision {}".format
+        raise InputError(
+            f"the launch asked for {describe(*asked)}{' on the CPU' * launch.cpu}, but Accelerate set up "
+            f"{describe(*actual)} on {accelerator.device}. Try:\n  accelerate launch --config_file "
+            f"accelerate_configs/{files[strategy]}.yaml --num_processes {processes} {launch.script}"
+        )

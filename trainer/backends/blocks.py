@@ -1,0 +1,75 @@
+"""A model's repeated blocks: the units of FSDP's sharding and of activation checkpointing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.checkpoint import checkpoint
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that share their class with a sibling in a list; single layers if there are no others."""
+    return _find(model, composite=True) or _find(model, composite=False)
+
+
+def _find(module: nn.Module, composite: bool) -> list[nn.Module]:
+    def eligible(child: nn.Module) -> bool:
+        has_parts = next(child.children(), None) is not None
+        return type(child) not in _CONTAINERS and has_parts == composite and next(child.parameters(), None) is not None
+
+    kinds = Counter(type(child) for child in module.children() if isinstance(module, _CONTAINERS) and eligible(child))
+    found = []
+    for child in module.children():
+        found += [child] if kinds[type(child)] > 1 and eligible(child) else _find(child, composite)
+    return list(dict.fromkeys(found))
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Unlike a wrapper module, this leaves parameter names as they are."""
+    before = module.__dict__.get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        module.__dict__.pop("forward", None)
+        if before is not None:
+            module.forward = before
+
+
+def recomputing(block: nn.Module) -> Callable[..., Any]:
+    """The block's forward, keeping no activations. Dropout draws the same masks when it is run again."""
+    forward = block.forward
+    norms = [module for module in block.modules() if isinstance(module, _NormBase) and module.track_running_stats]
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        passes = iter([nullcontext()])
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            with next(passes, None) or _statistics_held(norms):
+                return forward(*args, **kwargs)
+
+        return checkpoint(counted if norms else forward, *args, use_reentrant=False, **kwargs)
+
+    return checkpointed
+
+
+@contextmanager
+def _statistics_held(norms: list[_NormBase]) -> Iterator[None]:
+    """The second pass must not count the batch into the running statistics again."""
+    before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
+    for norm in norms:
+        norm.momentum, norm.num_batches_tracked = 0.0, None
+    try:
+        yield
+    finally:
+        for norm, (momentum, tracked) in zip(norms, before, strict=True):
+            norm.momentum, norm.num_batches_tracked = momentum, tracked

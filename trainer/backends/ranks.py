@@ -1,0 +1,65 @@
+"""Small agreements between the processes, made on the host so that they never wait for the device."""
+
+import json
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer.errors import InputError, Stopped, TrainerError
+
+T = TypeVar("T")
+_ERRORS = {error.exit_code: error for error in (TrainerError, InputError, Stopped)}
+# The others may wait while one process downloads a dataset. A dead process is noticed at once by its closed socket.
+_PATIENCE = timedelta(hours=24)
+
+
+class Ranks:
+    """One channel to the other processes. A thread that communicates needs its own."""
+
+    def __init__(self, alone: bool = False) -> None:
+        joined = dist.is_initialized() and not alone
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.is_main = self.rank == 0
+        self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+
+    def sum(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self._group)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value. They travel as JSON, since torch's own object collectives unpickle."""
+        if self.size == 1:
+            return [value]
+        mine = json.dumps(value).encode()
+        longest = int(max(self.sum(*(len(mine) * (rank == self.rank) for rank in range(self.size)))))
+        parts = [torch.empty(longest, dtype=torch.uint8) for _ in range(self.size)]
+        dist.all_gather(parts, torch.frombuffer(bytearray(mine.ljust(longest)), dtype=torch.uint8), group=self._group)
+        return [json.loads(part.numpy().tobytes()) for part in parts]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` everywhere and gather the results. If it fails anywhere, all raise with that cause."""
+        try:
+            outcome = {"value": work()}
+        except Exception as error:
+            cause = str(error) if isinstance(error, TrainerError) else f"rank {self.rank} failed: {error!r}"
+            self.gather({"error": cause, "code": getattr(error, "exit_code", 1)})
+            raise
+        outcomes: list[Any] = self.gather(outcome)
+        for other in outcomes:
+            if "error" in other:
+                raise _ERRORS.get(other["code"], TrainerError)(other["error"])
+        return [other["value"] for other in outcomes]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on the main process while the others wait, and give all its result or its error."""
+        result: Any = self.each(lambda: work() if self.is_main else None)[0]
+        return result
+
+    def barrier(self) -> None:
+        self.sum(0)

@@ -1,0 +1,48 @@
+"""The fast settings of torch and Accelerate, for the length of a run."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import accelerate.optimizer
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from trainer.config import Config
+
+# Accelerate searches the installed packages for this one in every optimizer step.
+accelerate.optimizer.is_lomo_available = cache(accelerate.optimizer.is_lomo_available)
+
+
+@contextmanager
+def tuned(accelerator: Accelerator, model: nn.Module, config: Config, sharded: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if accelerator.num_processes > 1:
+            # Accelerate and DeepSpeed call these by their old names, which is nothing that a user can mend.
+            warnings.filterwarnings("ignore", r"`(broadcast_buffers|torch\.distributed\.\w+)` is dep", FutureWarning)
+        if accelerator.device.type == "cuda":
+            stack.enter_context(_setting(torch.backends.cuda.matmul, "allow_tf32", True))
+            stack.enter_context(_setting(torch.backends.cudnn, "allow_tf32", True))
+            stack.enter_context(_setting(torch.backends.cudnn, "benchmark", not config.deterministic))
+        if config.deterministic and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            stack.callback(torch.use_deterministic_algorithms, False)
+        if sharded:  # both engines cut parameters up by their row-major layout
+            for parameter in model.parameters():
+                parameter.data = parameter.data.contiguous()
+        yield
+
+
+@contextmanager
+def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,0 +1,1 @@
+"""Checkpoints and exported models on disk. docs/checkpoints.md describes the format."""

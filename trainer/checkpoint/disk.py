@@ -1,0 +1,77 @@
+"""Writes that a kill or a power cut leaves either undone or whole."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+# Marks a file or folder that is on its way in or out. Whoever holds the run's lock may delete it.
+SCRATCH = ".scratch-"
+
+
+def flush(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def scratch_for(path: Path, role: str = "new") -> Path:
+    return path.with_name(f"{SCRATCH}{role}-{path.name}")
+
+
+def publish(scratch: Path, path: Path) -> None:
+    flush(scratch)
+    os.replace(scratch, path)
+    flush(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    scratch_for(path).write_text(text, encoding="utf-8")
+    publish(scratch_for(path), path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that a half-deleted folder never looks whole."""
+    os.replace(path, scratch_for(path, "old"))
+    shutil.rmtree(scratch_for(path, "old"), ignore_errors=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Fill the folder that this yields, and it then replaces `path`."""
+    scratch = scratch_for(path)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for inner in scratch.rglob("*"):
+            flush(inner)
+        if path.exists():
+            remove_folder(path)
+        publish(scratch, path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def sweep(folder: Path) -> None:
+    """Delete what a killed job left half done."""
+    for leftover in folder.glob(f"{SCRATCH}*"):
+        if leftover.is_dir() and not leftover.is_symlink():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()

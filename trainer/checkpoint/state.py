@@ -1,0 +1,96 @@
+"""The model, the optimizer and the loss scaler, into a checkpoint and back."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.backends.replicated import Backend, Piece
+from trainer.checkpoint import tree
+from trainer.checkpoint.reader import Checkpoint
+from trainer.errors import InputError
+from trainer.messages import listing
+
+_SET_BY_THE_LOOP = ("params", "lr")
+
+
+class TrainingState:
+    def __init__(self, backend: Backend, save_frozen: bool) -> None:
+        self._backend = backend
+        self._left_out = set() if save_frozen else backend.frozen
+        self._first_groups = self._groups()
+
+    def weights(self) -> dict[str, Piece]:
+        return {name: piece for name, piece in self._backend.weights().items() if name not in self._left_out}
+
+    def capture(self, tensors: dict[str, Tensor]) -> tuple[dict[str, Piece], dict[str, Any]]:
+        """The large tensors as pieces, and JSON for the rest, whose small tensors go into `tensors`."""
+        backend = self._backend
+        pieces = {f"model/{name}": piece for name, piece in self.weights().items()}
+        values: dict[str, dict[str, Any]] = {}
+        for name, state in backend.optimizer_state().items():
+            for key, value in state.items():
+                if isinstance(value, Piece):
+                    pieces[f"optimizer/{name}/{key}"] = value
+                else:
+                    values.setdefault(name, {})[key] = value
+        # A group's settings come from the config. Only what the optimizer itself has changed is state.
+        changed = [
+            {key: value for key, value in group.items() if key not in first or repr(first[key]) != repr(value)}
+            for group, first in zip(self._groups(), self._first_groups, strict=True)
+        ]
+        extra = {name: module.get_extra_state() for name, module in _with_extra_state(backend.model)}
+        return pieces, {
+            "aliases": {alias: name for alias, name in backend.aliases.items() if name not in self._left_out},
+            "optimizer_values": tree.encode(values, "optimizer_values", tensors),
+            "optimizer_groups": tree.encode(changed, "optimizer_groups", tensors),
+            "module_state": tree.encode(extra, "module_state", tensors),
+            "scaler": backend.scaler_state(),
+        }
+
+    def set_weights(self, whole: dict[str, Tensor]) -> None:
+        for name, piece in self.weights().items():
+            if name in whole:  # an adapter's file has no buffers
+                start = piece.start or 0
+                piece.data.copy_(whole[name].view(-1)[start : start + piece.data.numel()].view(piece.data.shape))
+        self._backend.weights_changed()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        backend, state, weights = self._backend, checkpoint.state, self.weights()
+        refuse_other_names(weights, checkpoint.names("model/"), str(checkpoint.folder))
+        for name, piece in weights.items():
+            checkpoint.read_into(f"model/{name}", piece)
+        backend.weights_changed()
+        for path in checkpoint.names("optimizer/"):
+            name, key = path.rsplit("/", 1)
+            stored = f"optimizer/{path}"
+            checkpoint.read_into(stored, backend.optimizer_slot(name, key, checkpoint.dtype(stored)))
+        for name, values in checkpoint.decode(state["optimizer_values"]).items():
+            for key, value in values.items():
+                backend.set_optimizer_value(name, key, value)
+        changes = checkpoint.decode(state["optimizer_groups"])
+        for group, changed in zip(backend.optimizer.param_groups, changes, strict=False):
+            group.update(changed)
+        for name, extra in checkpoint.decode(state["module_state"]).items():
+            backend.model.get_submodule(name).set_extra_state(extra)
+        backend.load_scaler_state(state["scaler"])
+
+    def _groups(self) -> list[dict[str, Any]]:
+        groups = self._backend.optimizer.param_groups
+        return [{key: value for key, value in group.items() if key not in _SET_BY_THE_LOOP} for group in groups]
+
+
+def refuse_other_names(ours: Iterable[str], theirs: Iterable[str], source: str) -> None:
+    ours, theirs = set(ours), set(theirs)
+    differences = [
+        f"{words} {listing(sorted(names), 4)}"
+        for words, names in (("lacks", ours - theirs), ("has no place here for", theirs - ours))
+        if names
+    ]
+    if differences:
+        raise InputError(f"{source} is of another model: it {' and '.join(differences)}. Build the same model")
+
+
+def _with_extra_state(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    modules = model.named_modules()
+    return [(name, module) for name, module in modules if type(module).get_extra_state is not nn.Module.get_extra_state]

@@ -1,0 +1,157 @@
+"""Writes a checkpoint: each process its own file, then one rename. All but the copy can run in the background."""
+
+import json
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from trainer.backends.ranks import Ranks
+from trainer.backends.replicated import Piece
+from trainer.checkpoint import disk
+from trainer.checkpoint.manifest import FORMAT, MANIFEST, STATE, describe_file, folder_name, rank_files
+from trainer.errors import TrainerError
+
+
+@dataclass
+class Snapshot:
+    """One process's view of the state after a step. The pieces are live; the rest is JSON."""
+
+    step: int
+    pieces: dict[str, Piece]
+    state: dict[str, Any]
+    rank_state: dict[str, Any]
+    must_be_finite: set[str]
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"} | metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    # safetensors makes the file private to its owner. Give it the permissions of its folder, as for any file.
+    os.chmod(path, path.parent.stat().st_mode & 0o666)
+    disk.flush(path)
+
+
+class Writer:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._ranks = Ranks()
+        self._copies: dict[str, Tensor] = {}
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._abandoned = False
+
+    def start(self, snapshot: Snapshot, published: Callable[[], None]) -> None:
+        """Copy the state and return. The main process calls `published` once the checkpoint has its name."""
+        self.wait()
+        layout = self._copy(snapshot.pieces)
+        texts = json.dumps(snapshot.state, indent=1), json.dumps(snapshot.rank_state)
+        arguments = (snapshot.step, layout, texts, snapshot.must_be_finite, published)
+        self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def raise_if_failed(self) -> None:
+        if (error := self._error) is not None:
+            self._error = None
+            raise error
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._thread is not None:
+            self._thread.join(timeout)
+        self.raise_if_failed()
+
+    def abandon(self) -> None:
+        """A write that is still under way will not be published."""
+        self._abandoned = True
+
+    def _copy(self, pieces: dict[str, Piece]) -> dict[str, Any]:
+        """Into buffers that are kept between saves: touching new memory costs several times the copy."""
+        loads = [0] * self._ranks.size
+        layout, copies, devices = {}, {}, set()
+        for name, piece in pieces.items():
+            data = piece.data
+            if piece.start is None:  # everyone has it, so the least loaded process writes it
+                writer = loads.index(min(loads))
+                loads[writer] += data.numel()
+                if writer != self._ranks.rank:
+                    continue
+            elif data.numel() == 0:
+                continue
+            elif tuple(data.shape) != piece.shape:
+                layout[name] = {"shape": piece.shape, "start": piece.start}
+            copy = self._copies.get(name)
+            if copy is None or copy.shape != data.shape or copy.dtype != data.dtype:
+                copy = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
+            copies[name] = copy.copy_(data, non_blocking=data.is_cuda)
+            devices.add(data.device)
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        self._copies = copies
+        return layout
+
+    def _write(
+        self, step: int, layout: dict[str, Any], texts: tuple[str, str], finite: set[str], published: Callable[[], None]
+    ) -> None:
+        folder = self._root / folder_name(step)
+        scratch = disk.scratch_for(folder)
+
+        def write_share() -> dict[str, Any]:
+            for name in sorted(finite & self._copies.keys()):
+                if not _is_finite(self._copies[name]):
+                    raise TrainerError(
+                        f"{name} is not finite after step {step}, so that step is not saved. Earlier checkpoints are "
+                        "untouched; resume with a lower --lr and --allow-change"
+                    )
+            scratch.mkdir(parents=True, exist_ok=True)
+            tensors, own = rank_files(self._ranks.rank)
+            save_tensors(self._copies, scratch / tensors, {"pieces": json.dumps(layout)})
+            files = {own: texts[1]} | ({STATE: texts[0]} if self._ranks.is_main else {})
+            for name, text in files.items():
+                disk.write_text(scratch / name, text)
+            return {name: describe_file(scratch / name) for name in [tensors, *files]}
+
+        def publish(files: dict[str, Any]) -> None:
+            if self._abandoned:
+                return
+            manifest = {"format": FORMAT, "step": step, "processes": self._ranks.size, "files": files}
+            disk.write_json(scratch / MANIFEST, manifest)
+            disk.publish(scratch, folder)
+            published()
+
+        def explained(work: Callable[[], Any]) -> Any:
+            try:
+                return work()
+            except OSError as error:
+                raise TrainerError(
+                    f"cannot write the checkpoint of step {step} in {self._root}: {error.strerror or error}. Earlier "
+                    "checkpoints are untouched; make room or mend the disk, then give the same command again"
+                ) from error
+
+        try:
+            shares = self._ranks.each(lambda: explained(write_share))
+            files = {name: entry for share in shares for name, entry in share.items()}
+            self._ranks.on_main(lambda: explained(lambda: publish(files)))
+        except BaseException as error:
+            if self._ranks.is_main:
+                shutil.rmtree(scratch, ignore_errors=True)
+            self._error = error
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point():
+        return True
+    # NumPy stays on this thread, where torch would start a second pool beside the training's.
+    array = tensor.numpy() if tensor.dtype in (torch.float32, torch.float64) else tensor.float().numpy()
+    return bool(np.isfinite(array).all())

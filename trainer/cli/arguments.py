@@ -1,0 +1,136 @@
+"""Flags and a TOML file to a config. This module does not import torch."""
+
+import dataclasses
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from trainer.config import Config, flag
+from trainer.errors import InputError, suggestion
+
+C = TypeVar("C", bound=Config)
+_LAUNCHER_FLAGS = {
+    *("config_file", "num_processes", "num_machines", "machine_rank", "mixed_precision", "multi_gpu", "cpu", "gpu_ids"),
+    *("use_fsdp", "use_deepspeed", "zero_stage", "main_process_ip", "main_process_port", "max_restarts"),
+    *("dynamo_backend", "num_cpu_threads_per_process", "gradient_accumulation_steps", "gradient_clipping"),
+    *("nproc_per_node", "nnodes", "node_rank", "standalone"),
+}
+_OUR_WORD = {"mixed_precision": "precision", "gradient_accumulation_steps": "grad_accum", "gradient_clipping": "clip"}
+# Either of a pair overrides both.
+_PARTNERS = {"steps": "epochs", "epochs": "steps", "micro_batch_size": "grad_accum", "grad_accum": "micro_batch_size"}
+
+
+@dataclasses.dataclass
+class Mode:
+    """Instead of training, or before it."""
+
+    config: Path | None = None
+    """A TOML file of settings, which flags override."""
+    check: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Look for silent bugs in the model, the data and the loss."""
+    profile: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Time a few steps and name the bottleneck."""
+    replay: Annotated[int | None, tyro.conf.arg(metavar="STEP")] = None
+    """Show the examples of this step."""
+
+
+def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -> tuple[C, Mode]:
+    kind = defaults if isinstance(defaults, type) else type(defaults)
+    names = _field_names(kind)
+    _refuse_launcher_flags(words, names)
+    layered = _from_file(words, names)
+    layered = _inherited(kind, _last_value(words, "init_from") or layered.get("init_from")) | layered
+    given = {_name_of(word).removeprefix("no_") for word in words} | {_name_of(word) for word in words}
+    layered = {name: value for name, value in layered.items() if not given & {name, _PARTNERS.get(name)}}
+
+    start = {} if isinstance(defaults, type) else {name: getattr(defaults, name) for name in names}
+    for name in given | layered.keys():
+        if name in _PARTNERS:  # also over a default of the script's
+            start[_PARTNERS[name]] = None
+    for field in dataclasses.fields(kind):
+        if field.default is field.default_factory is dataclasses.MISSING:
+            start.setdefault(field.name, tyro.MISSING)
+    unnamed = tyro.conf.arg(name="")
+    both: Any = tuple[Annotated[kind, unnamed], Annotated[Mode, unnamed]]  # type: ignore[valid-type]
+    config, mode = tyro.cli(
+        both,
+        args=[*(word for name, value in layered.items() for word in _as_words(name, value)), *words],
+        default=(kind(**start), Mode()),
+        prog=program,
+        description=(kind.__doc__ or "").partition("\n")[0]
+        if not (kind.__doc__ or "").startswith(kind.__name__)
+        else "",
+        config=(tyro.conf.DisallowNone,),
+    )
+    if mode.check + mode.profile + (mode.replay is not None) > 1:
+        raise InputError("--check, --profile and --replay each run alone. Give one of them")
+    config.validate()
+    return config, mode
+
+
+def _field_names(kind: type[Config]) -> list[str]:
+    if "__dataclass_fields__" not in vars(kind) and vars(kind).get("__annotations__"):
+        raise InputError(f"the fields of {kind.__name__} would not become flags. Put @dataclass above the class")
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _name_of(word: str) -> str:
+    return word[2:].partition("=")[0].replace("-", "_") if word.startswith("--") else ""
+
+
+def _last_value(words: list[str], name: str) -> str | None:
+    found = None
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        if _name_of(word) == name:
+            found = word.partition("=")[2] if "=" in word else following
+    return found
+
+
+def _refuse_launcher_flags(words: list[str], names: list[str]) -> None:
+    for name in map(_name_of, words):
+        if name in _LAUNCHER_FLAGS and name not in names:
+            ours = f", or use the trainer's own {flag(_OUR_WORD[name])}" if name in _OUR_WORD else ""
+            raise InputError(
+                f"--{name} is a flag of the launcher. Put it before the script's name, as in "
+                f"`accelerate launch --{name} ... SCRIPT ...`{ours}"
+            )
+
+
+def _from_file(words: list[str], names: list[str]) -> dict[str, Any]:
+    if (path := _last_value(words, "config")) is None:
+        return {}
+    try:
+        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read --config {path}: {error.strerror}") from error
+    except ValueError as error:
+        hint = ". A launcher's YAML file goes before the script's name, as --config_file" * path.endswith(
+            ("yaml", "yml")
+        )
+        raise InputError(f"--config {path} is not valid UTF-8 TOML: {error}{hint}") from error
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    for name in values:
+        if name not in names:
+            raise InputError(f"{path} has the unknown key {name}.{suggestion(name, names)} --help lists the settings")
+    return values
+
+
+def _inherited(kind: type[Config], init_from: str | None) -> dict[str, Any]:
+    """A model that starts from another's weights has that one's shape, unless told otherwise."""
+    from trainer.recipes.saved import find_assets, read_recipe
+
+    if init_from is None or not kind._architecture or (assets := find_assets(Path(init_from))) is None:
+        return {}
+    theirs = read_recipe(assets)["settings"]
+    return {name: theirs[name] for name in sorted(kind._architecture) if theirs.get(name) is not None}
+
+
+def _as_words(name: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [word for key, inner in value.items() for word in _as_words(f"{name}.{key}", inner)]
+    if isinstance(value, bool):
+        group, dot, last = name.rpartition(".")
+        return [flag(name if value else f"{group}{dot}no_{last}")]
+    return [flag(name), *map(str, value)] if isinstance(value, list) else [f"{flag(name)}={value}"]

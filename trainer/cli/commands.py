@@ -1,0 +1,145 @@
+"""The `trainer` command. Each subcommand imports what it needs, so that --help is quick."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
+
+import tyro
+from tyro.conf import Positional
+
+from trainer import __version__
+from trainer.cli.arguments import parse
+from trainer.cli.script import exit_after, run
+from trainer.errors import InputError, suggestion
+from trainer.messages import say, to_stderr
+from trainer.recipes.configs import CONFIGS, recipe_module
+
+Which = Annotated[
+    str | None,
+    tyro.conf.arg(metavar="{last,best,STEP}", help="By default the final model, or else the newest checkpoint."),
+]
+Json = Annotated[bool, tyro.conf.arg(name="json", help="Print JSON.")]
+
+
+def train_recipe(words: list[str], program: str = "trainer train") -> None:
+    """Train a recipe, or resume it."""
+    if (name := _chosen(words, {name: kind.__doc__ for name, kind in CONFIGS.items()}, program, "RECIPE")) is not None:
+        config, mode = parse(CONFIGS[name], words[1:], f"{program} {name}")
+        run(recipe_module(name).build, config, mode)
+
+
+def evaluate(run: Positional[Path], data: str | None = None, checkpoint: Which = None, as_json: Json = False) -> None:
+    """Score a trained model on its own validation data, or on new data.
+
+    Args:
+        run: A run folder or an exported model.
+        data: A file, folder, glob, URL or Hub dataset.
+    """
+    from trainer.tools.output import print_scores
+    from trainer.tools.trained import load
+
+    with to_stderr():
+        scores = load(run, checkpoint).evaluate(data)
+    print(json.dumps(scores, indent=1)) if as_json else print_scores(scores)
+
+
+def predict(
+    run: Positional[Path],
+    inputs: Positional[list[str]],
+    checkpoint: Which = None,
+    format: Literal["text", "jsonl", "csv"] | None = None,
+    max_tokens: int = 256,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    seed: int = 0,
+) -> None:
+    """Label images or table rows, or continue or answer prompts.
+
+    Args:
+        run: A run folder or an exported model.
+        inputs: Image files or folders, tables, or prompts.
+        format: By default text for language models, and else jsonl.
+        max_tokens: The most tokens to generate.
+        temperature: 0 always takes the likeliest token.
+        top_k: Sample among this many likeliest tokens only.
+        seed: For sampling.
+    """
+    if not inputs:
+        raise InputError("there is nothing to predict. Give images, tables or prompts after the run folder")
+    from trainer.tools.output import print_predictions
+    from trainer.tools.trained import load
+
+    with to_stderr():
+        trained = load(run, checkpoint)
+        rows = trained.predict(*inputs, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed)
+    print_predictions(rows, format, continues=trained.recipe == "lm")
+
+
+def export(run: Positional[Path], destination: Positional[Path], checkpoint: Which = None, merge: bool = False) -> None:
+    """Write a checkpoint as a plain model.
+
+    Args:
+        run: A run folder.
+        destination: A new or empty folder.
+        merge: For LoRA, write the base model with the adapter merged in.
+    """
+    from trainer.tools.trained import load
+
+    trained = load(run, checkpoint)
+    say(f"the model of step {trained.step} is in {trained.export(destination, merge=merge)}")
+
+
+def inspect(runs: Positional[list[Path]], as_json: Json = False) -> None:
+    """Show the state of runs, side by side, and verify their checkpoints."""
+    from trainer.tools.inspection import inspect_run, print_runs
+
+    if not runs:
+        raise InputError("give one or more run folders")
+    reports = [inspect_run(path) for path in runs]
+    print(json.dumps(reports, indent=1)) if as_json else print_runs(reports)
+
+
+def new(folder: Positional[Path]) -> None:
+    """Start a project of your own: a model, its data, the loop, launch configs and a test."""
+    from trainer.tools.new import write_project
+
+    write_project(folder)
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train_recipe,
+    **{command.__name__: command for command in (evaluate, predict, export, inspect, new)},
+}
+
+
+def _chosen(words: list[str], choices: dict[str, str | None], program: str, role: str) -> str | None:
+    """The first word, which must be among the choices; None after --help."""
+    lines = (f"  {name:10}{(doc or '').splitlines()[0]}" for name, doc in choices.items())
+    usage = (
+        f"usage: {program} {role} [flags]\n\n" + "\n".join(lines) + f"\n\n`{program} {role} --help` lists the flags."
+    )
+    if words[:1] in (["-h"], ["--help"]):
+        say(usage)
+        return None
+    if not words or words[0] not in choices:
+        problem = f"{words[0]} is no {role.lower()}.{suggestion(words[0], choices)}" if words else f"give a {role}"
+        launcher = " A launcher's flags go before the script's name." * bool(words and "_" in words[0])
+        raise InputError(f"{problem}{launcher}\n{usage}")
+    return words[0]
+
+
+def _dispatch(words: list[str]) -> None:
+    if words[:1] == ["--version"]:
+        say(f"accelerate-trainer {__version__}")
+    elif name := _chosen(words, {name: command.__doc__ for name, command in _COMMANDS.items()}, "trainer", "COMMAND"):
+        if name == "train":
+            train_recipe(words[1:])
+        else:
+            options = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+            tyro.cli(_COMMANDS[name], args=words[1:], prog=f"trainer {name}", config=options)
+
+
+def command_line() -> NoReturn:
+    exit_after(lambda: _dispatch(sys.argv[1:]))

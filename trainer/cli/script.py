@@ -1,0 +1,85 @@
+"""The command line of any training script."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from trainer.cli.arguments import Mode, parse
+from trainer.config import Config
+from trainer.errors import Stopped, TrainerError
+from trainer.messages import say, write_line
+from trainer.task import Build, Loop
+
+
+def main(build: Build, config: type[Config] | Config = Config, loop: Loop | None = None) -> NoReturn:
+    """Parse the flags of `config` (a class, or an instance that holds the defaults), train, and exit."""
+    exit_after(lambda: run(build, *parse(config, sys.argv[1:]), loop))
+
+
+def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> None:
+    from trainer.loop import train
+
+    loop = loop or train
+    if not (mode.check or mode.profile or mode.replay is not None):
+        loop(build, config)
+        return
+    if "RANK" in os.environ:
+        from trainer.backends.launcher import leave_the_others
+
+        if os.environ["RANK"] != "0":
+            return
+        leave_the_others()
+        say("this runs in one process, whatever the launch")
+    if mode.replay is not None:
+        from trainer.tools.replay import replay
+
+        replay(build, config, mode.replay)
+    elif mode.profile:
+        from trainer.tools.profile import profile
+
+        profile(build, config, loop)
+    else:
+        from trainer.tools.checks import check
+
+        check(build, config, loop)
+
+
+def exit_after(work: Callable[[], object]) -> NoReturn:
+    """Exit 0 finished, 2 bad input, 75 stopped with a checkpoint, 130 interrupted, 1 anything else."""
+    rank = os.environ.get("RANK", "0")
+    try:
+        work()
+    except KeyboardInterrupt:
+        write_line("interrupted; the run goes on from its last checkpoint", sys.stderr)
+        _exit_now(130)
+    except TrainerError as error:
+        if rank != "0":
+            # If the main process has the same error it says so, and the launcher ends this one before it repeats it.
+            time.sleep(2)
+        if not isinstance(error, Stopped):
+            write_line(f"error{f' on rank {rank}' * (rank != '0')}: {error}", sys.stderr)
+        elif rank == "0":
+            write_line(str(error), sys.stdout)
+        _exit_now(error.exit_code)
+    except BrokenPipeError:  # `trainer predict ... | head`
+        _exit_now(1)
+    except Exception:
+        if "RANK" not in os.environ:
+            raise
+        write_line(f"rank {rank} failed:\n{traceback.format_exc()}", sys.stderr)
+        _exit_now(1)
+    sys.exit(0)
+
+
+def _exit_now(code: int) -> NoReturn:
+    """An orderly exit can wait for ever on ranks that are gone, or on a read that is still retrying."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    if "RANK" in os.environ or code == 130:
+        os._exit(code)
+    sys.exit(code)

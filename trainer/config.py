@@ -1,0 +1,223 @@
+"""The settings of a run. Plain data: this module does not import torch."""
+
+import dataclasses
+import json
+import math
+import re
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+
+from trainer.errors import InputError, suggestion
+
+WARMUP_SHARE = 0.05
+
+
+@dataclass(kw_only=True)
+class Config:
+    """Settings of a training run. Every field is a flag, and a key of a --config file."""
+
+    out: Path = Path("runs/train")
+    """The run folder. The same command on the same folder resumes."""
+    steps: int | None = None
+    """Optimizer steps; 1000 if neither this nor --epochs is given."""
+    epochs: float | None = None
+    """Passes over indexed data, in place of --steps."""
+    seed: int = 0
+    """Decides the first weights, the order of examples, augmentation and dropout."""
+
+    batch_size: int = 32
+    """Examples in a step, over all processes and micro-batches."""
+    micro_batch_size: int | None = None
+    """Examples in one forward pass; lower it to save memory."""
+    grad_accum: int | None = None
+    """Micro-batches that each process runs in a step, in place of --micro-batch-size."""
+
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon trains the hidden weight matrices with Muon and the rest with AdamW."""
+    lr: float = 1e-3
+    """The peak learning rate."""
+    warmup: int | None = None
+    """Steps of linear warm-up; by default 5% of the run."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """After warm-up: cosine to 10%, linear to 0, constant, or constant then linear over the last fifth."""
+    weight_decay: float = 0.1
+    """Applied to parameters of two or more dimensions only."""
+    clip: float = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    ema: float = 0.0
+    """Decay of a weight average, such as 0.999, used for evaluation and the final model; 0 is off."""
+    init_from: Path | None = None
+    """Start from the weights of this run or exported model."""
+
+    balance: bool = False
+    """Draw each class equally often (indexed data)."""
+    shuffle_window: int = 10_000
+    """Rows of a stream that are shuffled together."""
+    shuffle_units: int = 16
+    """Files, row groups or byte ranges of a stream that feed one window."""
+    skip_bad_rows: bool = False
+    """Skip and count corrupt records instead of stopping."""
+    val_rows: int | None = None
+    """Evaluate on the first this many validation examples only."""
+
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """By default the launcher's."""
+    compile: bool = False
+    """Use torch.compile."""
+    activation_checkpointing: bool = False
+    """Recompute each repeated block in the backward pass, to save memory."""
+    deterministic: bool = False
+    """Use deterministic kernels only; a GPU needs this for bit-exact reruns."""
+    workers: int | None = None
+    """Loader processes for each training process; by default 0 on a CPU and up to 4 on a GPU."""
+
+    log_every: int = 50
+    """Steps between log points. The last step always logs, evaluates and saves."""
+    eval_every: int = 500
+    """Steps between evaluations; 0 is the last step only."""
+    save_every: int = 500
+    """Steps between checkpoints; 0 leaves it to --save-minutes."""
+    save_minutes: float = 10.0
+    """Also save when this long has passed since the last checkpoint; 0 is off."""
+    keep: int = 2
+    """Newest checkpoints to keep, beside the best one."""
+    background_save: bool = True
+    """Write checkpoints while training goes on."""
+    monitor: str = "loss"
+    """The validation metric that decides the best checkpoint: lowest wins for loss, and for min:NAME; else highest."""
+    patience: int | None = None
+    """Finish, with the best weights, after this many evaluations without a new best."""
+    max_bad_steps: int = 5
+    """Fail after this many steps in a row with a non-finite loss or gradient."""
+    time_limit: str | None = None
+    """Save and exit 75 after this long: seconds, 90m, 1h30m or 01:30:00."""
+    trackers: tuple[Literal["wandb", "mlflow"], ...] = ()
+    """Also log to these, beside TensorBoard."""
+    allow_change: bool = False
+    """Resume although settings such as --steps or --lr differ, and record the change."""
+
+    # Settings that do not alter the result, and so may differ when a run resumes.
+    _free: ClassVar[frozenset[str]] = frozenset(
+        {"out", "epochs", "micro_batch_size", "grad_accum", "precision", "compile", "activation_checkpointing"}
+        | {"deterministic", "workers", "log_every", "eval_every", "save_every", "save_minutes", "keep", "init_from"}
+        | {"background_save", "max_bad_steps", "time_limit", "trackers", "allow_change", "skip_bad_rows"}
+    )
+    # Settings that a checkpoint's contents depend on, so that not even --allow-change can honour a change.
+    _fixed: ClassVar[frozenset[str]] = frozenset({"seed", "optimizer", "balance", "shuffle_window", "shuffle_units"})
+    # Settings that shape the model, whose defaults --init-from takes from the run that it names.
+    _architecture: ClassVar[frozenset[str]] = frozenset()
+
+    def validate(self) -> None:
+        """Refuse values out of range. Subclasses may extend it."""
+        self._at_least(1, "steps", "batch_size", "micro_batch_size", "grad_accum", "log_every", "keep", "patience")
+        self._at_least(1, "shuffle_window", "shuffle_units", "val_rows", "max_bad_steps")
+        self._at_least(0, "seed", "warmup", "weight_decay", "clip", "workers", "eval_every", "save_every")
+        self._at_least(0, "save_minutes")
+        self._fraction("ema")
+        for name in ("lr", "epochs"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{flag(name)} must be a number above 0, not {value}")
+        for field in dataclasses.fields(self):
+            _check_choice(field.name, field.type, getattr(self, field.name))
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("--steps and --epochs both set the run's length. Give one of them")
+        if self.warmup is not None and self.steps is not None and self.warmup > self.steps:
+            raise InputError(f"--warmup {self.warmup} is longer than the run's {self.steps} steps. Lower it")
+        if self.time_limit is not None:
+            seconds(self.time_limit)
+        parts = (self.micro_batch_size or 1) * (self.grad_accum or 1)
+        if self.batch_size % parts:
+            raise self._indivisible(1)
+
+    def _at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
+                raise InputError(f"{flag(name)} must be at least {least}, not {value}")
+
+    def _fraction(self, name: str) -> None:
+        if not 0 <= (value := getattr(self, name)) < 1:
+            raise InputError(f"{flag(name)} must be at least 0 and below 1, not {value}")
+
+    def _split_batch(self, processes: int) -> tuple[int, int]:
+        """The micro-batch size and the accumulation."""
+        share = self.batch_size // processes
+        micro = self.micro_batch_size or share // (self.grad_accum or 1)
+        accumulation = self.grad_accum or share // max(micro, 1)
+        if micro * accumulation * processes != self.batch_size:
+            raise self._indivisible(processes)
+        return micro, accumulation
+
+    def _indivisible(self, processes: int) -> InputError:
+        given = {name: value for name in ("micro_batch_size", "grad_accum") if (value := getattr(self, name))}
+        factors = [f"{flag(name)} {value}" for name, value in given.items()]
+        factors += [f"{processes} processes"] * (processes > 1)
+        unit = math.prod(given.values()) * processes
+        works = unit if len(given) == 2 else math.ceil(self.batch_size / unit) * unit
+        return InputError(
+            f"--batch-size {self.batch_size} does not divide into {' × '.join(factors)}. It is the global batch, "
+            f"micro-batch × accumulation × processes: --batch-size {works} would work"
+        )
+
+    def _resolved(self, accumulation: int, processes: int, rows: int | None) -> Self:
+        """A copy in which the length, the warm-up and the split of the batch are plain numbers."""
+        steps = self.steps or 1000
+        if self.epochs is not None:
+            if rows is None:
+                raise InputError("--epochs needs indexed data, since a stream's length is unknown. Give --steps")
+            steps = math.ceil(self.epochs * rows / self.batch_size)
+        resolved = dataclasses.replace(
+            self,
+            out=Path(self.out),
+            steps=steps,
+            epochs=None,
+            warmup=round(steps * WARMUP_SHARE) if self.warmup is None else self.warmup,
+            grad_accum=accumulation,
+            micro_batch_size=self.batch_size // (accumulation * processes),
+        )
+        resolved.validate()
+        return resolved
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def settings(config: Config) -> dict[str, Any]:
+    """The config as it reads back from JSON."""
+    result: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(config), default=_plain))
+    return result
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    return value.name if isinstance(value, Enum) else str(value)
+
+
+def _check_choice(name: str, annotation: Any, value: Any) -> None:
+    options = [annotation] if get_origin(annotation) is Literal else get_args(annotation)
+    if value is None or any(
+        get_origin(option) is not Literal and option not in (..., type(None)) for option in options
+    ):
+        return
+    choices = [choice for option in options for choice in get_args(option)]
+    for item in value if isinstance(value, tuple | list) else [value]:
+        if choices and item not in choices:
+            names = [str(choice) for choice in choices]
+            raise InputError(
+                f"{flag(name)} must be one of {', '.join(names)}, not {item}.{suggestion(str(item), names)}"
+            )
+
+
+def seconds(duration: str | float) -> float:
+    text, number = str(duration).strip(), r"(\d+(?:\.\d+)?)"
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text) or re.fullmatch(
+        rf"(?:{number}d)?(?:{number}h)?(?:{number}m)?(?:{number}s?)?", text
+    )
+    parts = match.groups() if match else ()
+    total = sum(float(part or 0) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False))
+    if not total:
+        raise InputError(f"--time-limit {text} is not a duration. Write it as 5400, 90m, 1h30m or 01:30:00")
+    return total

@@ -1,0 +1,68 @@
+"""Examples to a batch, and a batch to the device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from trainer.errors import InputError
+
+
+def stack(examples: Sequence[Any], field: str = "the examples") -> Any:
+    """Numbers, arrays and images become tensors, dicts and tuples keep their form, and the rest goes in lists."""
+    first = examples[0]
+    if isinstance(first, Mapping):
+        if odd := next((example for example in examples if example.keys() != first.keys()), None):
+            raise InputError(f"{field} have different keys: {list(first)} and {list(odd)}. Give the task a transform")
+        return {key: stack([example[key] for example in examples], f"the values of {key!r}") for key in first}
+    if isinstance(first, tuple) or (isinstance(first, list) and first and isinstance(first[0], Tensor)):
+        columns = [stack(column, f"the values at [{at}]") for at, column in enumerate(zip(*examples, strict=True))]
+        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+    if not _is_numeric(first):
+        return list(examples)
+    try:
+        if isinstance(first, Tensor):
+            return torch.stack(list(examples))
+        tensor = torch.from_numpy(np.array(examples))
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"cannot stack {field}: they differ in shape, or some are missing. Give the task a transform that makes "
+            "them alike, or a collate that pads"
+        ) from error
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list):
+        return not value or _is_numeric(value[0])
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, Tensor | Image | int | float)
+
+
+def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(batch, Tensor):
+        return change(batch)
+    if isinstance(batch, Mapping):
+        changed = {key: map_tensors(value, change) for key, value in batch.items()}
+        # transformers' BatchEncoding and its kin keep their class, and with it their attribute access.
+        return type(batch)(changed) if hasattr(batch, "data") else changed  # type: ignore[call-arg]
+    if isinstance(batch, tuple | list):
+        items = [map_tensors(item, change) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if is_dataclass(batch) and not isinstance(batch, type):
+        return replace(
+            batch, **{field.name: map_tensors(getattr(batch, field.name), change) for field in fields(batch)}
+        )
+    return batch
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    pin = device.type == "cuda"
+    return map_tensors(batch, lambda t: (t.pin_memory() if pin and t.is_cpu else t).to(device, non_blocking=pin))

@@ -1,0 +1,197 @@
+"""Data with a length: how its rows are fetched, and the order in which a run sees them."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from trainer.errors import InputError
+from trainer.seeding import permutation
+
+HOLDOUT_SHARE = 0.1
+
+
+def is_hugging_face(data: Any) -> bool:
+    # Importing `datasets` takes a second, and an object of it cannot exist before it is imported.
+    return "datasets" in sys.modules and isinstance(data, sys.modules["datasets"].Dataset)
+
+
+class Rows:
+    """Indexed data as the loader sees it. This base serves any object with `__len__` and `__getitem__`."""
+
+    may_draw = False
+    """Whether fetching a row can use the global generators, which must then be seeded for it."""
+    fingerprint: str | None = None
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self.counts: Counter[str] = Counter()
+        """Records that were skipped, dropped or cut when the data was prepared."""
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def row(self, index: int) -> Any:
+        return self.data[index]
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return [self.row(index) for index in indices.tolist()]
+
+    def stacked(self, indices: np.ndarray) -> Any:
+        """The collated batch in one go, where that is faster; else None."""
+        return None
+
+    def labels(self, key: str | int) -> Sequence[Any]:
+        return [self.row(index)[key] for index in range(len(self))]
+
+
+class _TorchRows(Rows):
+    may_draw = True
+
+
+class _TensorRows(Rows):
+    def stacked(self, indices: np.ndarray) -> Any:
+        at = torch.from_numpy(indices)
+        return tuple(tensor.index_select(0, at.to(tensor.device)) for tensor in self.data.tensors)
+
+
+class _ArrowRows(Rows):
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self.may_draw = data.format["type"] == "custom"
+        self._arrays = data.with_format("numpy") if data.format["type"] is None and _all_numeric(data) else None
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return list(self.data.__getitems__(indices.tolist()))
+
+    def stacked(self, indices: np.ndarray) -> Any:
+        if self._arrays is None:
+            return None
+        columns = self._arrays[indices.tolist()]
+        if any(column.dtype == object for column in columns.values()):
+            return None
+        return {name: torch.tensor(column) for name, column in columns.items()}
+
+    def labels(self, key: str | int) -> Sequence[Any]:
+        if key not in self.data.column_names:
+            return super().labels(key)
+        return self.data.with_format(None).select_columns([key])[:][key]
+
+
+def _all_numeric(data: Any) -> bool:
+    """Whether every column holds numbers or lists of them, none missing: NumPy would turn a gap into NaN."""
+    import pyarrow as pa
+
+    def numeric(kind: Any) -> bool:
+        return numeric(kind.value_type) if hasattr(kind, "value_type") else pa.types.is_integer(kind) or floating(kind)
+
+    floating = pa.types.is_floating
+    return all(numeric(column.type) and not column.null_count for column in data.data.table.columns)
+
+
+class Selection(Rows):
+    """Some of the rows of other data."""
+
+    def __init__(self, data: Rows, indices: np.ndarray) -> None:
+        super().__init__(data)
+        self._indices, self.may_draw, self.counts = indices, data.may_draw, data.counts
+        self.fingerprint = data.fingerprint and f"{data.fingerprint}[{len(indices)}]"
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def row(self, index: int) -> Any:
+        return self.data.row(int(self._indices[index]))
+
+    def rows(self, indices: np.ndarray) -> list[Any]:
+        return list(self.data.rows(self._indices[indices]))
+
+    def stacked(self, indices: np.ndarray) -> Any:
+        return self.data.stacked(self._indices[indices])
+
+    def labels(self, key: str | int) -> Sequence[Any]:
+        every = self.data.labels(key)
+        return [every[index] for index in self._indices]
+
+
+def as_rows(data: Any) -> Rows:
+    if isinstance(data, Rows):
+        return data
+    if type(data) is Subset:
+        return Selection(as_rows(data.dataset), np.asarray(data.indices, dtype=np.int64))
+    if type(data) is TensorDataset:
+        return _TensorRows(data)
+    if is_hugging_face(data):
+        return _ArrowRows(data)
+    return Rows(data) if isinstance(data, list | tuple | range | np.ndarray | torch.Tensor) else _TorchRows(data)
+
+
+def holdout_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation rows. The seed plays no part, so that runs can be compared."""
+    if size < 2:
+        raise InputError(f"{size} row(s) are too few to hold some out for validation. Give more data, or --val-data")
+    shuffled, held = permutation(size, "holdout"), max(1, round(size * HOLDOUT_SHARE))
+    return np.sort(shuffled[held:]), np.sort(shuffled[:held])
+
+
+def hold_out(rows: Rows) -> tuple[Rows, Rows]:
+    train, val = holdout_indices(len(rows))
+    return Selection(rows, train), Selection(rows, val)
+
+
+@dataclass
+class IndexedPosition:
+    examples: int
+
+    def state(self) -> dict[str, Any]:
+        return {"kind": "indexed", "examples": self.examples}
+
+
+class IndexedOrder:
+    """An endless sequence of row numbers: one permutation after another, each decided by the seed and the epoch."""
+
+    def __init__(self, size: int, seed: int, labels: Sequence[Any] | None = None) -> None:
+        self._size, self._seed = size, seed
+        self._classes = None if labels is None else _rows_by_class(labels)
+
+    def batches(self, state: dict[str, Any] | None, size: int) -> Iterator[tuple[np.ndarray, IndexedPosition]]:
+        """Global batches, cut across the ends of epochs, each with the position after it."""
+        seen = state["examples"] if state else 0
+        epoch, offset = divmod(seen, self._size)
+        ahead = self._epoch(epoch)[offset:]
+        while True:
+            while len(ahead) < size:
+                epoch += 1
+                ahead = np.concatenate([ahead, self._epoch(epoch)])
+            seen += size
+            yield ahead[:size], IndexedPosition(seen)
+            ahead = ahead[size:]
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        order = permutation(self._size, self._seed, "epoch", epoch)
+        if self._classes is None:
+            return order
+        # Classes take turns, and each goes through all its rows before it repeats one.
+        count = len(self._classes)
+        share = -(-self._size // count)
+        turns = np.empty((share, count), dtype=np.int64)
+        for column, number in enumerate(permutation(count, self._seed, "classes", epoch)):
+            rows = self._classes[number]
+            turns[:, column] = np.resize(rows[permutation(len(rows), self._seed, "class", epoch, number)], share)
+        return turns.reshape(-1)[order]
+
+
+def plain_label(label: Any) -> Any:
+    return label.item() if hasattr(label, "item") else label
+
+
+def _rows_by_class(labels: Sequence[Any]) -> list[np.ndarray]:
+    rows: dict[Any, list[int]] = {}
+    for index, label in enumerate(labels):
+        rows.setdefault(plain_label(label), []).append(index)
+    return [np.array(indices) for indices in rows.values()]

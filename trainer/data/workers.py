@@ -1,0 +1,118 @@
+"""Runs loading jobs in order: here, or ahead of time in a DataLoader's persistent workers."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from trainer.data.examples import Examples, Job, Loaded
+from trainer.errors import TrainerError
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Workers:
+    def __init__(self, examples: Examples, count: int, pin_memory: bool) -> None:
+        self._examples, self._count, self._pin_memory = examples, count, pin_memory
+        self._feed = _Feed()
+        self._loader: Any = None
+
+    def run(self, jobs: Iterator[tuple[Job, Any]]) -> Iterator[tuple[Loaded, Any]]:
+        """Each job's result with its tag. The tag travels with its job, however far the workers are ahead."""
+        results = self._run_ahead(jobs) if self._count else ((self._examples[job], tag) for job, tag in jobs)
+        for loaded, tag in results:
+            if loaded.error:
+                raise loaded.error
+            yield loaded, tag
+
+    def _run_ahead(self, jobs: Iterator[tuple[Job, Any]]) -> Iterator[tuple[Loaded, Any]]:
+        self._feed.start(jobs)
+        with _signals_held(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            self._loader = self._loader or DataLoader(
+                self._examples,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._feed,
+                num_workers=self._count,
+                collate_fn=vars,  # a dict, which the pinning thread can look into
+                pin_memory=self._pin_memory,
+                persistent_workers=True,
+                worker_init_fn=partial(_start_worker, os.getpid()),
+                generator=torch.Generator(),  # else each iterator draws from the global generator
+            )
+            results = iter(self._loader)
+        for result in results:
+            yield Loaded(**result), self._feed.tags.popleft()
+        if self._feed.error:
+            raise self._feed.error
+
+    def close(self) -> None:
+        """The workers ignore SIGTERM, which is how torch would end those that linger."""
+        if (iterator := getattr(self._loader, "_iterator", None)) is not None:
+            with suppress(RuntimeError):  # a worker that died has been reported already
+                iterator._shutdown_workers()
+            for worker in iterator._workers:
+                worker.kill()
+                worker.join()
+        self._loader = None
+
+
+class _Feed:
+    """The DataLoader's sampler."""
+
+    def start(self, jobs: Iterator[tuple[Job, Any]]) -> None:
+        self._jobs = jobs
+        self.tags: deque[Any] = deque()
+        self.error: TrainerError | None = None
+
+    def __iter__(self) -> Iterator[Job]:
+        # The stream's reading thread starts in here. It, and the wait for its first window, must not hold signals.
+        _release_signals()
+        try:
+            for job, tag in self._jobs:
+                self.tags.append(tag)
+                yield job
+        except TrainerError as error:
+            self.error = error  # raised when training gets there, as it would be without workers
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A new worker inherits the hold, and so cannot be ended by a stop signal before it has begun to ignore them."""
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        _release_signals()
+
+
+def _release_signals() -> None:
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _start_worker(parent: int, _index: int) -> None:
+    # Launchers and terminals signal the whole tree, and the trainer needs its workers to finish the step.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+
+
+def _die_with(parent: int) -> None:
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)

@@ -1,0 +1,48 @@
+"""The errors that carry a cause and a remedy, each with its exit code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
+
+
+class TrainerError(Exception):
+    """A failure whose message says all there is to say, so that it needs no traceback."""
+
+    exit_code = 1
+
+
+class InputError(TrainerError):
+    """A setting, a file or a task that cannot be used as given."""
+
+    exit_code = 2
+
+
+class Stopped(TrainerError):
+    """The run was asked to stop and did so without losing work; the same command resumes it."""
+
+    exit_code = 75
+
+
+class BadRecord(InputError):
+    """One record of the data is corrupt. Readers yield it in the record's place, so that rows keep their numbers."""
+
+    def refusal(self) -> InputError:
+        return InputError(f"{self}. Mend or remove that record, or pass --skip-bad-rows to skip and count such records")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or nothing."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional library, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{purpose} needs {error.name or module}, which is not installed. "
+            f"In the trainer's checkout, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,67 @@
+"""A pretrained `transformers` image model with a new head, and the input that it expects."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from trainer.errors import InputError
+from trainer.recipes.configs import ImageConfig
+from trainer.recipes.pretrained import from_pretrained, transformers
+
+
+def load_processor(name: str | Path) -> Any:
+    return from_pretrained("AutoImageProcessor", name)
+
+
+def expected_input(processor: Any) -> dict[str, Any]:
+    """The side, the share of the image that evaluation keeps, and the normalisation on a scale of 0 to 255."""
+    size, crop = dict(processor.size), dict(getattr(processor, "crop_size", None) or {})
+    side = size.get("shortest_edge") or size["height"]
+    cropped = crop.get("height", side) if getattr(processor, "do_center_crop", False) else side
+    scale = 1 / processor.rescale_factor if getattr(processor, "do_rescale", True) else 1
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+    return {
+        "size": cropped,
+        "kept": min(1, getattr(processor, "crop_pct", None) or cropped / side),
+        "mean": [value * scale for value in mean],
+        "std": [value * scale for value in std],
+    }
+
+
+def with_new_head(config: ImageConfig, classes: list[str]) -> nn.Module:
+    model = from_pretrained(
+        "AutoModelForImageClassification",
+        config.model or "",
+        id2label=dict(enumerate(classes)),
+        label2id={name: number for number, name in enumerate(classes)},
+        num_labels=len(classes),
+        ignore_mismatched_sizes=True,
+        dtype="float32",
+    )
+    backbone = set(model.base_model.modules())
+    heads = [m for m in model.modules() if m not in backbone and getattr(m, "out_features", None) == len(classes)]
+    if not heads:
+        raise InputError(f"{config.model} has no linear head to replace. Choose another model")
+    for head in heads:  # also when the old one had as many classes
+        for parameter in head.parameters():
+            nn.init.zeros_(parameter)
+    for name, parameter in model.named_parameters():
+        if name.endswith("mask_token"):  # for pretraining only
+            parameter.requires_grad_(False)
+    model.train()
+    if config.freeze_backbone:
+        model.base_model.requires_grad_(False).eval()
+    return model
+
+
+def default_lr(model: nn.Module, frozen: bool) -> float:
+    """BatchNorm makes a net tolerate a higher rate than a transformer does."""
+    return 3e-3 if frozen else 5e-4 if any(isinstance(module, _NormBase) for module in model.modules()) else 1e-4
+
+
+def from_saved(folder: Path) -> nn.Module:
+    library = transformers("this model")
+    settings = from_pretrained("AutoConfig", folder)
+    return library.AutoModelForImageClassification.from_config(settings, trust_remote_code=False)

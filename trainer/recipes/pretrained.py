@@ -1,0 +1,27 @@
+"""Loading from `transformers`: safetensors only, and never a repository's own code."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import InputError, require
+
+
+def transformers(purpose: str) -> Any:
+    library = require("transformers", "finetune", purpose)
+    library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()
+    return library
+
+
+def from_pretrained(kind: str, name: str | Path, **options: Any) -> Any:
+    loader = getattr(transformers(f"the pretrained {name}"), kind)
+    if kind.startswith("AutoModel"):
+        options["use_safetensors"] = True  # the other format is a pickle
+    try:
+        return loader.from_pretrained(str(name), trust_remote_code=False, **options)
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0][:300]
+        raise InputError(
+            f"cannot load {name} with {kind}: {cause} Check the name or folder. Weights must be safetensors, "
+            "and a model that needs its repository's own code is not run"
+        ) from error

@@ -1,0 +1,81 @@
+"""Text to token ids and back: characters, bytes, or a Hugging Face tokenizer. Each has a separator token."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data.fingerprint import digest
+from trainer.errors import InputError
+from trainer.recipes.pretrained import from_pretrained
+
+
+class Tokenizer:
+    """UTF-8 bytes."""
+
+    size, separator, key = 257, 256, "byte"
+
+    @property
+    def dtype(self) -> type:
+        return np.uint16 if self.size <= 1 << 16 else np.uint32
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(ord("\n") if token == self.separator else token for token in ids).decode(errors="replace")
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write any files, and return the entries for recipe.json."""
+        return {}
+
+
+class Characters(Tokenizer):
+    def __init__(self, characters: str) -> None:
+        self._characters = characters
+        self._points = np.array([ord(character) for character in characters], np.uint32)
+        self.size, self.separator, self.key = len(characters) + 1, len(characters), digest([characters])
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
+        ids = np.searchsorted(self._points, points).clip(max=len(self._points) - 1)
+        if (unknown := points[self._points[ids] != points]).size:
+            raise InputError(
+                f"the character {chr(unknown[0])!r} was not in the model's training text, so it has no token. "
+                "Leave it out, or train with --tokenizer byte"
+            )
+        return np.split(ids, np.cumsum([len(text) for text in texts[:-1]], dtype=np.int64))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join((self._characters + "\n")[token] for token in ids)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {"characters": self._characters}
+
+
+class Pretrained(Tokenizer):
+    def __init__(self, name: str | Path) -> None:
+        self._tokenizer = tokenizer = from_pretrained("AutoTokenizer", name)
+        separator = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.sep_token_id
+        self.separator = len(tokenizer) if separator is None else separator
+        self.size = max(len(tokenizer), self.separator + 1)
+        self.key = digest(f"{number} {token}" for token, number in sorted(tokenizer.get_vocab().items()))
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        # A document that spells out a special token means the text, not the token.
+        options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
+        return [np.array(ids, self.dtype) for ids in self._tokenizer(texts, verbose=False, **options)["input_ids"]]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode([token for token in ids if token < len(self._tokenizer)]))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        self._tokenizer.save_pretrained(folder)
+        return {}
+
+
+def saved_tokenizer(folder: Path, recipe: dict[str, Any]) -> Tokenizer:
+    if "characters" in recipe:
+        return Characters(recipe["characters"])
+    return Tokenizer() if recipe["settings"]["tokenizer"] == "byte" else Pretrained(folder)

@@ -1,0 +1,1 @@
+"""Where figures go: the console, metrics.jsonl, TensorBoard and other trackers."""

@@ -1,0 +1,49 @@
+"""How many operations a model does, and how many the device can do."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def counting_flops(model: nn.Module) -> Iterator[list[int]]:
+    """Collects the forward and backward operations of each linear or convolution layer that runs inside."""
+    counts: list[int] = []
+
+    def count(layer: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        if torch._C._current_graph_task_id() != -1:  # recomputed during the backward pass
+            return
+        linear = isinstance(layer, nn.Linear)
+        fan_in = layer.in_features if linear else layer.in_channels // layer.groups * math.prod(layer.kernel_size)
+        products = 1 + layer.weight.requires_grad + any(getattr(x, "requires_grad", False) for x in inputs)
+        counts.append(2 * fan_in * output.numel() * products)
+
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    hooks = [layer.register_forward_hook(count) for layer in model.modules() if isinstance(layer, kinds)]
+    try:
+        yield counts
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@cache
+def matmul_rate(device: torch.device, precision: str) -> float:
+    """Operations a second in the best of a few square matrix products."""
+    size = 768 if device.type == "cpu" else 4096
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    matrix = torch.linspace(-1, 1, size, device=device, dtype=dtype).repeat(size, 1)
+    best, began = math.inf, time.perf_counter()
+    for _ in range(12):
+        start = time.perf_counter()
+        float(nn.functional.linear(matrix, matrix)[0, 0])
+        best = min(best, time.perf_counter() - start)
+        if time.perf_counter() - began > 0.5:
+            break
+    return 2 * size**3 / best

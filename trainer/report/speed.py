@@ -1,0 +1,97 @@
+"""The `perf/` figures, and a word when a run is held up by its data or by recompiling."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from accelerate import Accelerator
+
+from trainer.messages import warn
+from trainer.report.flops import matmul_rate
+
+_SLOW_DATA_SECONDS = 2.0
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: allocated on a GPU, resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+
+
+class Speed:
+    """Times training alone: evaluation and saving are left out."""
+
+    def __init__(self, accelerator: Accelerator, batch_size: int, counts_tokens: bool, flops: float | None) -> None:
+        self._accelerator, self._batch_size, self._counts_tokens = accelerator, batch_size, counts_tokens
+        self.flops = flops
+        self._since, self._steps, self._count, self._waited = time.perf_counter(), 0, 0, 0.0
+        self._steps_seen, self._total_waited = 0, 0.0
+        self._steady_seconds, self._steady_waited, self._warned_of_data = 0.0, 0.0, False
+        self._last_step_end = self._since
+        self._graphs, self._compiling_steps = compiled_graphs(), 0
+
+    def step(self, count: int, total_waited: float) -> None:
+        now, waited = time.perf_counter(), total_waited - self._total_waited
+        self._steps, self._count, self._waited = self._steps + 1, self._count + count, self._waited + waited
+        self._steps_seen, self._total_waited = self._steps_seen + 1, total_waited
+        if self._steps_seen > 1:  # the first step also starts the workers and fills the window
+            self._steady_seconds += now - self._last_step_end
+            self._steady_waited += waited
+        self._last_step_end = now
+        self._advise()
+
+    def _advise(self) -> None:
+        if not self._warned_of_data and self._steady_waited > max(_SLOW_DATA_SECONDS, self._steady_seconds / 2):
+            self._warned_of_data = True
+            warn(
+                f"this run spends {self._steady_waited / self._steady_seconds:.0%} of its time waiting for data. "
+                "Raise --workers; --profile tries a few counts"
+            )
+        if (graphs := compiled_graphs()) != self._graphs:
+            self._graphs, self._compiling_steps = graphs, self._compiling_steps + 1
+            if self._compiling_steps == 5:
+                warn(
+                    "torch.compile keeps recompiling, which is slower than not compiling. Keep shapes and Python "
+                    "values the same from step to step, or drop --compile; TORCH_LOGS=recompiles names the cause"
+                )
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        pause = time.perf_counter() - began
+        self._since, self._last_step_end = self._since + pause, self._last_step_end + pause
+
+    def take(self) -> dict[str, float]:
+        """The figures since the last call."""
+        if not self._steps:
+            return {}
+        accelerator, seconds = self._accelerator, time.perf_counter() - self._since
+        figures = {
+            "perf/step_seconds": seconds / self._steps,
+            "perf/examples_per_second": self._steps * self._batch_size / seconds,
+            "perf/data_wait": self._waited / seconds,
+            "perf/peak_memory_mb": peak_memory(accelerator.device) / 2**20,
+        }
+        if self._counts_tokens:
+            figures["perf/tokens_per_second"] = self._count / seconds
+        if self.flops and accelerator.is_main_process:
+            with self.paused():
+                rate = matmul_rate(accelerator.device, accelerator.mixed_precision) * accelerator.num_processes
+            figures["perf/flops_per_second"] = self.flops * self._count / seconds
+            figures["perf/flops_share"] = figures["perf/flops_per_second"] / rate
+        self._since, self._steps, self._count, self._waited = time.perf_counter(), 0, 0, 0.0
+        return figures

@@ -1,0 +1,52 @@
+"""TensorBoard's event files.
+
+Written directly, where SummaryWriter has a thread: an event is on disk before the checkpoint that follows it, and a
+full disk raises where it can be explained.
+"""
+
+import io
+import socket
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, purge_from: int) -> None:
+        folder.mkdir(exist_ok=True)
+        # Readers take the files in the order of their names, also when two starts fall in one second.
+        stamps = [path.name.split(".")[3] for path in folder.glob("events.out.tfevents.*")]
+        stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdigit())])
+        self._file = RecordWriter((folder / f"events.out.tfevents.{stamp}.{socket.gethostname()}").open("wb"))
+        self._write(file_version="brain.Event:2")
+        self._write(step=purge_from, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        self._write(step=step, summary=summary_pb2.Summary(value=[_value(tag, v) for tag, v in values.items()]))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, **fields: Any) -> None:
+        self._file.write(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
+        self._file.flush()
+
+
+def _value(tag: str, value: Any) -> Any:
+    summary = summary_pb2.Summary
+    if isinstance(value, Image):
+        value.convert("RGB").save(png := io.BytesIO(), "PNG")
+        image = summary.Image(height=value.height, width=value.width, colorspace=3, encoded_image_string=png.getvalue())
+        return summary.Value(tag=tag, image=image)
+    if isinstance(value, str):
+        # TensorBoard renders Markdown. Indented, every line is shown as the text it is.
+        literal = textwrap.indent("\n".join(value.splitlines()), "    ", lambda _: True)
+        text = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[literal.encode(errors="replace")])
+        return summary.Value(tag=tag, tensor=text, metadata={"plugin_data": {"plugin_name": "text"}})
+    return summary.Value(tag=tag, simple_value=value)

@@ -1,0 +1,43 @@
+"""The best evaluation so far, and early stopping."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.errors import InputError, suggestion
+from trainer.report.metrics import monitored
+
+
+class Best:
+    def __init__(self, monitor: str, patience: int | None, data: str | None) -> None:
+        self._tag, self._sign = monitored(monitor)
+        self._patience = patience
+        # A best by another metric, or on other data, says nothing about this one.
+        self._basis = [self._tag, self._sign, data]
+        self.step: int | None = None
+        self._score = math.inf
+        self._evaluations_since = 0
+
+    def require_metric(self, names: list[str]) -> None:
+        if (name := self._tag.removeprefix("val/")) not in names:
+            raise InputError(f"--monitor {name} is not among the metrics: {', '.join(names)}.{suggestion(name, names)}")
+
+    def update(self, step: int, figures: Mapping[str, float]) -> bool:
+        """Whether this is a new best."""
+        self.require_metric([tag.removeprefix("val/") for tag in figures])
+        if (score := self._sign * figures[self._tag]) < self._score:
+            self.step, self._score, self._evaluations_since = step, score, 0
+            return True
+        self._evaluations_since += 1
+        return False
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._patience is not None and self._evaluations_since >= self._patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"basis": self._basis, "step": self.step, "score": self._score, "since": self._evaluations_since}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["basis"] == self._basis:
+            self.step, self._score, self._evaluations_since = state["step"], state["score"], state["since"]

@@ -1,0 +1,37 @@
+"""Turns the machine's failures into a cause and a remedy."""
+
+import errno
+import re
+
+import torch
+
+from trainer.config import Config
+from trainer.errors import TrainerError
+
+_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+_SAFE = "The last checkpoint is sound"
+
+
+def explain(error: BaseException, config: Config) -> TrainerError | None:
+    text = str(error).strip()
+    first_line = text.splitlines()[0] if text else type(error).__name__
+    if isinstance(error, OSError) and error.errno in _DISK:
+        place = error.filename or config.out
+        return TrainerError(f"cannot write {place}: {error.strerror}. {_SAFE}; mend the disk and give the same command")
+    runtime = isinstance(error, RuntimeError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or (runtime and re.search(r"t allocate memory", text)):
+        micro = config.micro_batch_size or config.batch_size
+        smaller = max((size for size in range(1, micro) if micro % size == 0), default=None)
+        advice = f"--micro-batch-size {smaller}, which leaves the global batch as it is, or " if smaller else ""
+        return TrainerError(
+            f"out of memory ({first_line[:200]}). {_SAFE}. Go on with {advice}--activation-checkpointing, "
+            "or shard the model with accelerate_configs/fsdp.yaml"
+        )
+    if runtime and re.match(r"DataLoader worker \(pid", text):
+        return TrainerError(
+            f"a loader worker died ({first_line.rstrip('.')}), as happens when memory or /dev/shm runs out. {_SAFE}; "
+            "go on with fewer --workers, or with --workers 0 to see the error of a crash"
+        )
+    if runtime and re.search(r"Connection (closed|reset) by peer|gloo.*(Read error|Broken pipe)", text):
+        return TrainerError(f"another process of this job has died; its own message has the cause. {_SAFE}")
+    return None

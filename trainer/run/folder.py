@@ -1,0 +1,179 @@
+"""The run folder: whose it is, who is using it, and whether this command continues it. It does not import torch."""
+
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainer import __version__
+from trainer.checkpoint import disk
+from trainer.checkpoint.manifest import FORMAT, list_checkpoints, refuse_newer
+from trainer.config import Config, flag, settings
+from trainer.errors import InputError, TrainerError
+from trainer.messages import listing, say
+from trainer.report.metrics import read_metrics
+
+_LIBRARIES = ("torch", "accelerate", "datasets", "safetensors", "numpy", "pillow", "transformers", "peft", "deepspeed")
+_HARMLESS = {".lock", "STOP", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".ipynb_checkpoints"}
+# Long enough for the ranks of a launcher that was just killed to save and go.
+_LOCK_PATIENCE_SECONDS = 5
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.assets = self.path / "assets"
+        self.model = self.path / "model"
+        self.stop_file = self.path / "STOP"
+        self.saved_mark = self.path / ".saved"
+        """Exists once any checkpoint has, so that a run whose checkpoints were lost is not taken for a new one."""
+        self.stopped_mark = self.path / ".stopped"
+        """Tells a launcher's automatic restart that the stop was wanted."""
+        self._lock = FileLock(self.path / ".lock", thread_local=False)
+
+    def record(self) -> dict[str, Any] | None:
+        """config.json, if this folder holds a run."""
+        try:
+            record = disk.read_json(self.config)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError as error:
+            raise InputError(f"{self.config} is not valid JSON ({error}). Mend it, or give another --out") from error
+        if not isinstance(record, dict) or record.get("made_by") != "accelerate-trainer":
+            return None
+        refuse_newer(self.path, record["format"])
+        return record
+
+    def summary(self) -> dict[str, Any] | None:
+        """What `model/` says of the run that it came from."""
+        path = self.model / "training.json"
+        return disk.read_json(path) if path.exists() else None
+
+    def is_finished(self, steps: int | None, patience: int | None) -> bool:
+        summary = self.summary()
+        if summary is None:
+            return False
+        return bool(summary["run_step"] == steps or (patience and summary["stopped_after_patience"] == patience))
+
+    def has_progress(self) -> bool:
+        return self.saved_mark.exists() or self.model.exists() or bool(list_checkpoints(self.checkpoints))
+
+    def claim(self) -> None:
+        """Lock the folder, once it is known to be empty or a run's. The system drops the lock when we die."""
+        if self._lock.is_locked:
+            return
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"--out {self.path} is a file. Give a folder")
+        if self.path.exists() and self.record() is None:
+            names = [p.name for p in self.path.iterdir() if p.name not in _HARMLESS and disk.SCRATCH not in p.name]
+            if names:
+                raise InputError(
+                    f"--out {self.path} holds files that are not a run of this trainer ({listing(sorted(names), 4)}). "
+                    "Nothing was changed. Give an empty or new folder"
+                )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+        except Timeout:
+            raise InputError(
+                f"another job is running in {self.path}. Stop it with `touch {self.stop_file}`, or give another --out"
+            ) from None
+        except OSError as error:
+            raise TrainerError(f"cannot write in {self.path}: {error.strerror}. Give a writable --out") from error
+        for folder in (self.path, self.checkpoints):
+            disk.sweep(folder)
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def in_use(self) -> bool:
+        if not os.access(self._lock.lock_file, os.W_OK):
+            return False
+        try:
+            with self._lock.acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def _begun(self) -> dict[str, Any] | None:
+        """The record of a run that has anything to lose."""
+        return self.record() if self.has_progress() or read_metrics(self.path) else None
+
+    def with_its_warmup(self, config: Config) -> Config:
+        """The default warm-up is a share of the run, and must not move when the run is made longer."""
+        if config.warmup is not None or (record := self._begun()) is None:
+            return config
+        return replace(config, warmup=min(record["settings"]["warmup"], config.steps or record["settings"]["warmup"]))
+
+    def changes(self, config: Config, data: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """What differs from the run in this folder and is allowed to; the rest is refused.
+
+        Without `data` the config is not yet resolved, and what is still None is passed over.
+        """
+        if (record := self._begun()) is None:
+            return []
+        old, new = record["settings"], settings(config)
+        if (theirs := record["recipe"]) != (ours := getattr(config, "_recipe", None)):
+            raise InputError(
+                f"{self.path} holds another run, of {theirs or 'a script'} and not of {ours or 'a script'}. "
+                "Nothing was changed. Give another --out"
+            )
+        known = (name for name in new if name in old and name not in config._free and (data or new[name] is not None))
+        names = [name for name in known if old[name] != new[name]]
+        changes = {flag(name): (old[name], new[name]) for name in names}
+        fixed = [flag(name) for name in names if name in config._fixed]
+        for split, name in (("train", "the training data"), ("val", "the validation data")) if data else ():
+            if data and record["data"][split] != data[split]:
+                changes[name] = (record["data"][split], data[split])
+                fixed += [name] * (split == "train")
+        refused = fixed if config.allow_change else list(changes)
+        if refused:
+            told = "; ".join(
+                f"{name} was {_shown(changes[name][0])} and is now {_shown(changes[name][1])}" for name in refused
+            )
+            remedy = f"A run cannot go on with a change to {listing(fixed)}" if fixed else "Add --allow-change to go on"
+            raise InputError(
+                f"{self.path} holds a run with other settings: {told}. Nothing was changed. "
+                f"{remedy}; or go back to what it was, or give another --out"
+            )
+        return [{"setting": name, "from": before, "to": now} for name, (before, now) in changes.items()]
+
+    def write_record(self, config: Config, step: int, changes: list[dict[str, Any]], facts: dict[str, Any]) -> None:
+        earlier = self.record() or {}
+        for change in changes:
+            say(f"changed at step {step}: {change['setting']} from {_shown(change['from'])} to {_shown(change['to'])}")
+        record = {
+            "made_by": "accelerate-trainer",
+            "format": FORMAT,
+            "recipe": getattr(config, "_recipe", None),
+            "settings": settings(config),
+            "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
+            "versions": _versions(),
+        }
+        disk.write_json(self.config, record | facts)
+
+    def write_assets(self, write: Callable[[Path], None] | None) -> None:
+        if write is not None and not (self.assets.exists() and self.has_progress()):
+            with disk.new_folder(self.assets) as scratch:
+                write(scratch)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else f"[{value}]" if "," in str(value) else str(value)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"accelerate-trainer": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,350 @@
+"""Everything that surrounds the loop's arithmetic. Each method is one line of trainer/loop.py."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from accelerate import Accelerator
+from PIL.Image import Image
+from torch import nn
+
+from trainer.backends.accelerator import make_backend
+from trainer.backends.launcher import command_line, restart_count
+from trainer.backends.ranks import Ranks
+from trainer.checkpoint import store
+from trainer.checkpoint.export import checkpoint_weights, read_model, write_model
+from trainer.checkpoint.manifest import folder_name
+from trainer.checkpoint.reader import Checkpoint
+from trainer.config import Config
+from trainer.data.batches import Batches, ValidationBatches
+from trainer.errors import InputError, Stopped, TrainerError
+from trainer.evaluate import evaluate, evaluation_mode
+from trainer.messages import say, tallies, warn
+from trainer.report.console import figures
+from trainer.report.flops import counting_flops
+from trainer.report.metrics import latest, read_metrics
+from trainer.report.reporter import Reporter
+from trainer.report.speed import Speed
+from trainer.report.trackers import require_trackers
+from trainer.run.best import Best
+from trainer.run.failures import explain
+from trainer.run.folder import RunFolder
+from trainer.run.guard import Guard
+from trainer.run.ledger import Entry, Ledger
+from trainer.run.saving import Saver
+from trainer.run.setup import announce, launch_facts, set_up_everywhere
+from trainer.run.stopping import StopRequests
+from trainer.run.warm_start import warm_start
+from trainer.seeding import derive, seed_globals
+from trainer.task import Build, Result, Task
+
+
+class Run:
+    """A context manager that locks the run folder and builds the task. Every process calls every method."""
+
+    task: Task
+    config: Config
+    """With `steps`, `warmup`, `micro_batch_size` and `grad_accum` resolved to numbers."""
+    batches: Batches
+    wants_save: bool
+    """Whether this step is a new best, or `save_minutes` have passed."""
+
+    def __init__(self, accelerator: Accelerator, build: Build | Task, config: Config) -> None:
+        self._accelerator, self._build, self.config = accelerator, build, config
+        self._folder = RunFolder(config.out)
+        self._cleanup = ExitStack()
+        self._saver: Saver | None = None
+        self._reporter: Reporter | None = None
+        self._entry: Entry | None = None
+        self._step, self._stop_agreed, self._evaluation_owed, self.wants_save = 0, False, False, False
+
+    def __enter__(self) -> Self:
+        try:
+            self._open()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        # Explained first: clearing up after a full disk fails again, and that must not hide the cause.
+        explained = explain(error, self.config) if error is not None else None
+        with suppress(OSError) if error is not None else nullcontext(), self._cleanup:
+            if self._saver is not None:
+                if not isinstance(error, KeyboardInterrupt):
+                    # A checkpoint on its way is the best thing to leave behind, unless it waits for a dead rank.
+                    with suppress(Exception) if error is not None else nullcontext():
+                        self._saver.writer.wait(60 if error is not None and self._ranks.size > 1 else None)
+                self._saver.writer.abandon()
+        if explained is not None:
+            raise explained from error
+
+    def _open(self) -> None:
+        config, folder, enter = self.config, self._folder, self._cleanup.enter_context
+        ranks = self._ranks = Ranks()
+        stop_file = folder.stop_file if ranks.is_main else None
+        self._stop = enter(closing(StopRequests(stop_file, config.time_limit, alone=ranks.size == 1)))
+        self._cleanup.callback(folder.release)
+        require_trackers(config.trackers)
+        ranks.on_main(self._look_at_folder)
+        config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
+        setup = self._setup = set_up_everywhere(self._build, config, self._accelerator, ranks)
+        self.task, self.config = setup.task, setup.config
+        self._data = ranks.on_main(setup.fingerprints)
+        ranks.on_main(folder.claim)
+        ranks.each(self._require_shared_folder)
+        self._changes = ranks.on_main(lambda: folder.changes(self.config, self._data))
+        if config.init_from is not None and not ranks.on_main(folder.has_progress):
+            warm_start(self.task.model, Path(config.init_from), self.task.save_frozen)
+        self._backend = enter(closing(make_backend(self._accelerator, self.task.model, self.config)))
+        device = self._accelerator.device
+        self.batches = enter(closing(Batches(self.task, setup.train, self.config, ranks, device)))
+        self._validation = None
+        if setup.val is not None:
+            self._validation = enter(closing(ValidationBatches(self.task, setup.val, self.config, ranks, device)))
+
+    def _look_at_folder(self) -> None:
+        """Refuse what can be refused before the build. A new folder is only made once the build has worked."""
+        folder = self._folder
+        if not folder.path.exists():
+            return
+        folder.claim()
+        if restart_count() and folder.stopped_mark.exists():
+            raise Stopped("the run was stopped on purpose, so the launcher's restart does not resume it")
+        folder.stopped_mark.unlink(missing_ok=True)
+        folder.changes(self.config)
+
+    def _require_shared_folder(self) -> None:
+        if not self._folder.path.is_dir():
+            raise InputError(f"rank {self._ranks.rank} cannot see --out {self._folder.path}. Put it on a shared disk")
+
+    def restore(self, model: nn.Module, optimizer: Any, **extras: Any) -> int:
+        """Load the newest sound checkpoint, if there is one, and return the steps done. `extras` are saved too."""
+        config, folder, ranks, backend = self.config, self._folder, self._ranks, self._backend
+        backend.attach(model, optimizer)
+        sizes = {name: math.prod(shape) for name, shape in backend.shapes.items()}
+        announce(self._setup, self._accelerator, backend.describe(), sizes, backend.frozen)
+        self._ledger, self._best = (
+            Ledger(config.max_bad_steps),
+            Best(config.monitor, config.patience, self._data["val"]),
+        )
+        parts = {"data": self.batches, "ledger": self._ledger, "best": self._best}
+        saver = self._saver = Saver(folder, config, backend, ranks, self.task.save_frozen, parts, extras)
+        self._was_finished = ranks.on_main(lambda: folder.is_finished(config.steps, config.patience))
+        if self._was_finished:
+            self._step = ranks.on_main(folder.summary)["run_step"]  # type: ignore[index]
+            return self._step
+
+        checkpoint = self._checkpoint_to_resume()
+        saver.restore(checkpoint)
+        step = self._step = saver.saved_step
+        self._first_step = step + 1
+        owed = checkpoint is not None and checkpoint.state["evaluation_owed"]
+        ranks.on_main(lambda: self._begin_reporting(owed))
+        self._guard = Guard(backend)
+        self._speed = Speed(self._accelerator, config.batch_size, self.task.count is not None, self.task.flops)
+        self._stop.training = True
+        if owed:
+            self.evaluate(step)
+        self._flop_counter = self._cleanup.enter_context(ExitStack())
+        compiled = self._accelerator.state.dynamo_plugin.backend.value != "NO"  # hooks would be compiled in
+        counted = self.task.flops is None and not compiled
+        self._flop_counts = self._flop_counter.enter_context(counting_flops(self.task.model)) if counted else []
+        return step
+
+    def _checkpoint_to_resume(self) -> Checkpoint | None:
+        folder = self._folder
+        path = store.newest_sound(folder.checkpoints, self._ranks)
+        if path is None:
+            if self._ranks.on_main(folder.has_progress):
+                raise InputError(
+                    f"the run in {folder.path} had checkpoints, and none is left. Nothing was changed. "
+                    "Put one back, or start anew with another --out"
+                )
+            return None
+        checkpoint = Checkpoint(path)
+        if checkpoint.state["step"] > (self.config.steps or 0):
+            raise InputError(
+                f"the run is at step {checkpoint.state['step']}, past --steps {self.config.steps}. Raise it"
+            )
+        return checkpoint
+
+    def _begin_reporting(self, evaluation_owed: bool) -> None:
+        folder, launch = self._folder, launch_facts(self._accelerator, self._backend.describe())
+        before = (folder.record() or {}).get("launch", launch)
+        if self._step and before["precision"] != launch["precision"]:
+            self._changes.append({"setting": "precision", "from": before["precision"], "to": launch["precision"]})
+        facts = {"data": self._data, "launch": launch | {"command": command_line(), "directory": os.getcwd()}}
+        folder.write_record(self.config, self._step, self._changes, facts)
+        folder.write_assets(self.task.assets)
+        if self._step:
+            say(f"resumed from step {self._step}")
+        self._reporter = self._cleanup.enter_context(closing(Reporter(self.config, self._step, evaluation_owed)))
+
+    def continues(self, step: int) -> bool:
+        """Whether another step follows. If a stop was asked for, it saves and raises Stopped."""
+        over = self._was_finished or step >= (self.config.steps or 0) or self._best.out_of_patience
+        if self._stop_agreed and (self._evaluation_owed or not over):
+            self._save_and_wait(step)
+            reason = next(filter(None, self._ranks.gather(self._stop.reason())))
+            self._ranks.on_main(self._mark_stopped)
+            raise Stopped(f"stopped at step {step} by {reason}, with a checkpoint. Give the same command to go on")
+        return not over
+
+    def _mark_stopped(self) -> None:
+        self._folder.stopped_mark.touch()
+        self._folder.stop_file.unlink(missing_ok=True)
+
+    def seed(self, step: int, index: int) -> None:
+        """Seed torch, NumPy and `random` for the micro-batch that has this index in the step's global batch."""
+        seed_globals(derive(self.config.seed, "step", step, index), self._accelerator.device)
+
+    def add(self, sums: Mapping[str, Any]) -> None:
+        """Count one micro-batch's sums towards the step."""
+        self._guard.add(sums)
+
+    def guard(self, grad_norm: Any) -> bool:
+        """Whether to call `optimizer.step`. If anything is not finite, the weights and buffers stay as they were."""
+        may_step, self._entry = self._guard.judge(grad_norm)
+        return may_step
+
+    def advance(self, count: int) -> int:
+        """Close the step, and return the number of steps done."""
+        entry, self._entry, saver = self._entry, None, self._saver
+        if entry is None or saver is None:
+            raise InputError("the loop called run.advance without run.guard(grad_norm) in this step")
+        self._step += 1
+        entry.step, entry.count = self._step, count
+        self._ledger.add(entry)
+        if entry.figures.is_cpu:
+            self._ledger.settle()
+        if self._step == self._first_step:
+            self._after_first_step(entry)
+        if saver.average:
+            saver.average.update(self._step)
+        self._speed.step(count, self.batches.seconds_waited)
+        if self._reporter:
+            self._reporter.console.advance(self._step)
+        saver.writer.raise_if_failed()
+        stop, overdue = self._ranks.sum(self._stop.reason() is not None, saver.is_overdue())
+        self._stop_agreed, self.wants_save = stop > 0, overdue > 0
+        return self._step
+
+    def _after_first_step(self, entry: Entry) -> None:
+        if self._validation:
+            self._best.require_metric(entry.names)
+        self._flop_counter.close()
+        if self._flop_counts and entry.count and self._speed.flops is None:
+            self._speed.flops = sum(self._flop_counts) * self._ranks.size / entry.count
+
+    def due(self, step: int, every: int) -> bool:
+        """True every `every` steps, and at the last one."""
+        return step == self.config.steps or (every > 0 and step % every == 0)
+
+    def log(self, step: int, values: Mapping[str, Any] | None = None) -> None:
+        """Log the means since the last call, and `values`: numbers, texts and PIL images, by tag."""
+        self._ledger.settle()
+        speed = self._speed.take()
+        ours = self._ledger.take() | {f"data/{name}": n for name, n in self.batches.counts().items()} if speed else {}
+        self._report(step, ours | dict(values or {}) | speed)
+
+    def _report(self, step: int, values: Mapping[str, Any]) -> None:
+        if self._reporter:
+            plain = {tag: v if isinstance(v, int | str | Image) else float(v) for tag, v in values.items()}
+            self._reporter.log(step, plain)
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        """Score the validation data and log it. Empty if there is none, or if a stop put it off until the resume."""
+        batches, backend, device = self._validation, self._backend, self._accelerator.device
+        if batches is None or self._saver is None:
+            return {}
+        self._ledger.settle()
+        averaged = self._saver.average.in_place() if self._saver.average else nullcontext()
+        with self._speed.paused(), averaged, evaluation_mode(backend.prepared, device), backend.evaluating() as model:
+            scores = evaluate(model, self.task.loss, batches, self._ranks, device, self._agree_on_stop)
+            self._evaluation_owed = scores is None
+            if scores is None:
+                return {}
+            seed_globals(derive(self.config.seed, "preview"), device)
+            shows = self.task.preview is not None and (self._ranks.is_main or backend.sharded)
+            previews = self.task.preview(model, batches.first) if shows and self.task.preview else {}
+        tagged = {f"val/{name}": value for name, value in scores.items()}
+        self._report(step, tagged | dict(previews))
+        self.wants_save |= self._best.update(step, tagged)
+        return tagged
+
+    def _agree_on_stop(self) -> bool:
+        self._stop_agreed = self._ranks.sum(self._stop.reason() is not None)[0] > 0
+        return self._stop_agreed
+
+    def save(self, step: int) -> None:
+        """Write a checkpoint. Training waits only for the copy, unless `background_save` is off."""
+        assert self._saver is not None
+        self._ledger.settle()
+        if step == self.config.steps:
+            self._ledger.refuse_if_nothing_was_learnt(step)
+        with self._speed.paused():
+            self._saver.save(step, self._best.step, self._evaluation_owed)
+        self.wants_save = False
+
+    def _save_and_wait(self, step: int) -> None:
+        assert self._saver is not None
+        self.save(step)
+        self._saver.writer.wait()
+
+    def finish(self, step: int) -> Result:
+        """Write `model/`, and leave the task's model with the same weights."""
+        folder, ranks = self._folder, self._ranks
+        assert self._saver is not None
+        if self._was_finished:
+            say(f"the run in {folder.path} has already finished, at step {step}")
+        else:
+            self._save_and_wait(step)
+            if self._reporter:
+                self._reporter.console.close()
+            self._export(step)
+        summary: Any = ranks.on_main(folder.summary)
+        if self._was_finished or self.config.ema or summary["step"] != step:
+            self._saver.state.set_weights(read_model(folder.model))
+        metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
+        scores = figures(summary["validation"], "val/")
+        say(f"the model of step {summary['step']} is in {folder.model}" + f"  ({scores})" * bool(scores))
+        return Result(self.task.model, metrics, step, folder.path)
+
+    def _export(self, step: int) -> None:
+        folder, best = self._folder, self._best
+        chosen = best.step if self.config.patience is not None and best.step is not None else step
+        path = folder.checkpoints / folder_name(chosen)
+        if chosen != step and (damage := store.shared_damage(path, self._ranks)):
+            warn(f"the best checkpoint, {path}, cannot be used ({damage}), so the model is that of the last step")
+            chosen, path = step, folder.checkpoints / folder_name(step)
+        if best.out_of_patience:
+            say(f"stopped early at step {step}: no new best in {self.config.patience} evaluation(s)")
+        if totals := self._ledger.totals() + self.batches.counts():
+            say(f"in all: {tallies(totals)}")
+
+        def write() -> None:
+            assert self._saver is not None
+            self._saver.prune(best.step)
+            scores = latest(read_metrics(folder.path), chosen).items()
+            summary = {
+                "step": chosen,
+                "run_step": step,
+                "stopped_after_patience": self.config.patience if best.out_of_patience else None,
+                "validation": {tag: v for tag, v in scores if tag.startswith("val/") and math.isfinite(v)},
+            }
+            try:
+                write_model(checkpoint_weights(Checkpoint(path)), folder.assets, folder.model, summary)
+            except OSError as error:
+                raise TrainerError(
+                    f"cannot write {folder.model}: {error.strerror or error}. The last checkpoint is sound; "
+                    "mend the disk and give the same command"
+                ) from error
+            folder.stop_file.unlink(missing_ok=True)
+
+        self._ranks.on_main(write)

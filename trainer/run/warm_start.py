@@ -1,0 +1,53 @@
+"""--init-from: the first weights come from another run."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint.export import SUMMARY, checkpoint_weights, read_model
+from trainer.checkpoint.manifest import MANIFEST, find_damage, list_checkpoints
+from trainer.checkpoint.reader import Checkpoint
+from trainer.checkpoint.state import refuse_other_names
+from trainer.errors import InputError
+from trainer.messages import say
+from trainer.run.folder import RunFolder
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    if damage := find_damage(folder):
+        raise InputError(f"{folder} is damaged: {damage}. Choose another checkpoint")
+    return Checkpoint(folder)
+
+
+def weights_at(path: Path) -> dict[str, Tensor]:
+    """From a run (its model, else its newest checkpoint), a checkpoint, or an exported model."""
+    run = RunFolder(path)
+    if (path / MANIFEST).exists():
+        return checkpoint_weights(open_checkpoint(path))
+    for folder in (run.model, path):
+        if (folder / SUMMARY).exists() or (folder / "model.safetensors").exists():
+            return read_model(folder)
+    if checkpoints := list_checkpoints(run.checkpoints):
+        return checkpoint_weights(open_checkpoint(checkpoints[max(checkpoints)]))
+    raise InputError(f"{path} holds no trained weights. Give a run folder with a checkpoint, or an exported model")
+
+
+@torch.no_grad()
+def warm_start(model: nn.Module, path: Path, save_frozen: bool) -> None:
+    """Only the last layer may differ, in its number of outputs: new classes get a new head."""
+    weights, ours = weights_at(path), model.state_dict()
+    needed = {name for name, p in model.named_parameters() if save_frozen or p.requires_grad}
+    refuse_other_names(needed | (weights.keys() & ours.keys()), weights, f"--init-from {path}")
+    head = list(dict(model.named_parameters()))[-1].rpartition(".")[0]
+    for name, value in weights.items():
+        if value.shape == ours[name].shape:
+            ours[name].copy_(value)
+        elif name.rpartition(".")[0] == head and value.shape[1:] == ours[name].shape[1:]:
+            say(f"{name} starts anew: it has {len(ours[name])} outputs here and {len(value)} in {path}")
+        else:
+            raise InputError(
+                f"--init-from {path} is of another model: {name} has the shape {list(value.shape)} there and "
+                f"{list(ours[name].shape)} here. Give the settings that it was trained with"
+            )
+    say(f"starting from the weights of {path}")

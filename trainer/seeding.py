@@ -1,0 +1,57 @@
+"""Seeds derived from where something stands in the run, and the state of the global generators."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed that depends on these parts only, on any machine and in any release."""
+    text = "/".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def permutation(size: int, *parts: int | str) -> np.ndarray:
+    # RandomState's stream is frozen across NumPy releases; Generator's is not.
+    return np.random.RandomState(divmod(derive(*parts), 2**32)).permutation(size)
+
+
+def seed_globals(seed: int, device: torch.device = CPU) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # torch.manual_seed visits every backend and takes 200 times as long.
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def global_state(device: torch.device = CPU) -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_global_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def borrowed_globals(device: torch.device = CPU) -> Iterator[None]:
+    """Whatever is drawn or seeded inside leaves no trace on the global generators."""
+    state = global_state(device)
+    try:
+        yield
+    finally:
+        set_global_state(state, device)

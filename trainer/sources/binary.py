@@ -1,0 +1,178 @@
+"""Parquet, Arrow, WebDataset tars, and images in folders."""
+
+import itertools
+import json
+import tarfile
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import BadRecord, InputError
+from trainer.sources import limits
+from trainer.sources.files import FORMATS, File
+from trainer.sources.rows import WHERE, Row
+
+_BATCH_ROWS, _BATCH_BYTES = 512, 8 << 20
+
+
+@contextmanager
+def _arrow_errors(file: File, kind: str) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(
+            f"{file} is not a sound {kind} file: {error}. Get a whole copy, or give its --format"
+        ) from error
+
+
+@contextmanager
+def _parquet(file: File, footer: Any = None) -> Iterator[Any]:
+    import pyarrow.parquet as pq
+
+    with _arrow_errors(file, "Parquet"), file.open() as content:
+        # Page by page, so that a huge row group is no burden.
+        yield pq.ParquetFile(content, metadata=footer, buffer_size=1 << 18, pre_buffer=False)
+
+
+def _numbered(batches: Iterable[Any], file: File, first: int, start: int) -> Iterator[Row]:
+    number = first
+    for batch in batches:
+        passed = min(max(first + start - number, 0), len(batch))
+        for offset in range(passed, len(batch), _BATCH_ROWS):
+            for at, row in enumerate(batch.slice(offset, _BATCH_ROWS).to_pylist(), number + offset + 1):
+                row[WHERE] = f"{file}, row {at}"
+                yield row
+        number += len(batch)
+
+
+def class_names_in(schema: Any) -> dict[str, list[str]]:
+    """The names of ClassLabel columns, which `datasets` keeps in the schema."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {column: kind["names"] for column, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    file: File
+    index: int
+    first_row: int
+    batch_rows: int
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        with _parquet(self.file) as parquet:
+            batches = parquet.iter_batches(self.batch_rows, [self.index], use_threads=False)
+            yield from _numbered(batches, self.file, self.first_row, start)
+
+    def schema(self) -> Any:
+        with _parquet(self.file) as parquet:
+            return parquet.schema_arrow
+
+
+def row_groups(file: File) -> list[RowGroup]:
+    with _parquet(file) as parquet:
+        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+    units, first = [], 0
+    for index, group in enumerate(groups):
+        if group.num_rows:
+            row_bytes = group.total_byte_size // group.num_rows
+            if row_bytes > limits.RECORD_BYTES:
+                raise InputError(f"{file}: the rows from {first + 1} on exceed the limit of 256 MiB each. Split them")
+            units.append(RowGroup(file, index, first, max(1, min(_BATCH_ROWS, _BATCH_BYTES // (row_bytes + 1)))))
+        first += group.num_rows
+    return units
+
+
+@dataclass(frozen=True)
+class ArrowFile:
+    file: File
+
+    @contextmanager
+    def _reader(self) -> Iterator[Any]:
+        import pyarrow as pa
+
+        file = self.file
+        # Mapped, the rows before a resume's position are passed over without being read.
+        with _arrow_errors(file, "Arrow"), pa.memory_map(file.location) if file.is_local else file.open() as content:
+            yield (pa.ipc.open_file if file.head(6) == b"ARROW1" else pa.ipc.open_stream)(content)
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        with self._reader() as reader:
+            batches = (
+                map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
+            )
+            yield from _numbered(batches, self.file, 0, start)
+
+    def schema(self) -> Any:
+        with self._reader() as reader:
+            return reader.schema
+
+
+@dataclass(frozen=True)
+class Tar:
+    """WebDataset: the members that share a name up to its first dot are one row, and their endings its columns."""
+
+    file: File
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        with self.file.open() as content:
+            try:
+                archive = tarfile.open(fileobj=content, mode="r:" if self.file.can_seek else "r|")  # noqa: SIM115
+                groups = itertools.groupby(self._members(archive), key=lambda member: _split_name(member.name)[0])
+                for key, members in itertools.islice(groups, start, None):
+                    yield self._row(archive, key, members)
+            except tarfile.TarError as error:
+                raise InputError(f"{self.file} is not a sound tar file: {error}. Get a whole copy") from error
+
+    def _members(self, archive: Any) -> Iterator[tarfile.TarInfo]:
+        while (member := archive.next()) is not None:
+            archive.members.clear()  # tarfile would remember every one
+            if member.isfile() and not member.name.rpartition("/")[2].startswith("."):
+                yield member
+        if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:  # tarfile takes a cut for the end
+            raise tarfile.ReadError("it is cut short")
+
+    def _row(self, archive: Any, key: str, members: Iterable[tarfile.TarInfo]) -> Any:
+        row: Row = {WHERE: f"{self.file}, sample {key}"}
+        for member in members:
+            if member.size > limits.RECORD_BYTES:
+                raise InputError(f"{self.file}: {member.name} exceeds the limit of 256 MiB for a record. Remove it")
+            ending, data = _split_name(member.name)[1], archive.extractfile(member).read()
+            try:
+                row |= _decoded(ending, data)
+            except (ValueError, RecursionError) as error:
+                return BadRecord(f"{self.file}, {member.name}: it cannot be decoded ({error})")
+        return row
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    folder, slash, base = name.rpartition("/")
+    stem, _, ending = base.partition(".")
+    return folder + slash + stem, ending.lower()
+
+
+def _decoded(ending: str, data: bytes) -> Row:
+    """Anything else stays bytes. In particular .pkl, .pyd and .pth members are never unpickled."""
+    if FORMATS.get(f".{ending}") == "image":
+        return {"image": data}
+    if ending == "json":
+        value = json.loads(data)
+        return (
+            {key: item for key, item in value.items() if key != WHERE} if isinstance(value, dict) else {ending: value}
+        )
+    if ending in ("txt", "text"):
+        return {"text": data.decode("utf-8-sig")}
+    return {ending: data.decode().strip() if ending in ("cls", "label") else data}
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """Rows that name their image; it is read when the example is made."""
+
+    images: Sequence[tuple[File, str]]
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        for file, label in self.images[start:]:
+            yield {"image": file, "label": label, WHERE: str(file)}

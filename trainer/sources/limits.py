@@ -1,0 +1,8 @@
+"""How large one record may be. Past these, a reader refuses before it has used the memory."""
+
+RECORD_CHARACTERS = 64 << 20
+RECORD_BYTES = 256 << 20
+NESTING = 100
+PIXELS = 150_000_000
+COLUMNS = 100_000
+WORKBOOK_BYTES = 2 << 30

@@ -1,0 +1,49 @@
+"""The settings that say where data is and how to read it. This module does not import torch."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Literal
+
+from trainer.config import Config
+from trainer.errors import InputError
+
+Format = Literal["text", "json", "csv", "xlsx", "parquet", "arrow", "webdataset"]
+
+
+@dataclass(kw_only=True)
+class DataConfig(Config):
+    data: str | None = None
+    """A file, folder, glob, URL or Hub dataset."""
+    val_data: str | None = None
+    """By default the source's validation or test split, else 10% held out."""
+    subset: str | None = None
+    """The Hub dataset's subset (its config name)."""
+    split: str | None = None
+    """The split to train on; by default train."""
+    val_split: str | None = None
+    """The split to evaluate on."""
+    streaming: bool = False
+    """Read the data as training goes, in bounded memory, with no index and no copy."""
+    format: Format | None = None
+    """By default told from the file's name and first bytes."""
+    encoding: str | None = None
+    """Such as utf-8 or cp1250; by default detected."""
+    separator: str | None = None
+    """A table's separator, one character or `tab`; by default detected."""
+
+    # Where the data lies is free to change. What it holds is compared by its fingerprint.
+    _free = Config._free | {"data", "val_data", "subset", "split", "val_split"}
+    _fixed = Config._fixed | {"streaming", "format", "encoding", "separator"}
+
+    def validate(self) -> None:
+        super().validate()
+        if self.encoding is not None:
+            try:
+                codecs.lookup(self.encoding)
+                "".encode(self.encoding)
+            except LookupError:
+                raise InputError(f"--encoding {self.encoding} is unknown. Give one like utf-8 or cp1252") from None
+        if self.separator not in (None, "tab", "\\t") and len(self.separator or "") != 1:
+            raise InputError(f"--separator must be one character or `tab`, not {self.separator!r}")
+        if self.streaming and self.epochs is not None:
+            raise InputError("--epochs needs indexed data, since a stream's length is unknown. Give --steps")

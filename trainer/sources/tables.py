@@ -1,0 +1,203 @@
+"""CSV and xlsx as people save them. Cells stay text, so that nothing is retyped on the way in."""
+
+import csv
+import datetime
+import itertools
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import BadRecord, InputError, require
+from trainer.messages import say
+from trainer.sources import limits
+from trainer.sources.encoding import Span
+from trainer.sources.files import File
+from trainer.sources.rows import WHERE, column_key, tidy
+
+_SEPARATORS = "\t;|,"  # in a tie the comma loses: it is the one that also stands in numbers and names
+_SAMPLE_ROWS = 200
+_END = "\0end of file\0"
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+_EXCEL_TEXT = re.compile(r'="(.*)"')
+Cells = tuple[str, list[Any]]
+"""Where a row is, and its cells."""
+
+
+def detect_separator(sample: str) -> str:
+    lines = sample.lstrip("\ufeff").splitlines(keepends=True)[: 2 * _SAMPLE_ROWS]
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE | re.DOTALL)):
+        return declared[1]
+
+    def evenness(separator: str) -> float:
+        try:
+            rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            return 0
+        widths = [len(row) for row in rows if any(map(str.strip, row))]
+        width, rows_of_it = Counter(widths).most_common(1)[0] if widths else (0, 0)
+        return rows_of_it / len(widths) if width > 1 else 0
+
+    best = max(_SEPARATORS, key=evenness)
+    return best if evenness(best) else ","
+
+
+@dataclass(frozen=True)
+class Csv:
+    span: Span
+    separator: str
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        yield from itertools.islice(_records(self._cells(), self.span.file), start, None)
+
+    def _cells(self) -> Iterator[Cells | BadRecord]:
+        span, size = self.span, 0
+        flaws: list[str] = []
+
+        def lines() -> Iterator[str]:
+            nonlocal size
+            for line in span.pieces(limits.RECORD_CHARACTERS + 1):
+                if (size := size + len(line)) > limits.RECORD_CHARACTERS:
+                    raise csv.Error(f"the row is longer than the limit of {limits.RECORD_CHARACTERS:,} characters")
+                if line.count(self.separator) > limits.COLUMNS and '"' not in line:
+                    raise csv.Error(f"the row has more than the limit of {limits.COLUMNS:,} columns")
+                flaws.extend(filter(None, [span.flaw(line)]))
+                yield line
+            yield _END  # it ends up inside a cell only if a quote was left open
+
+        csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
+        reader, line = csv.reader(lines(), delimiter=self.separator, skipinitialspace=True), 1
+        try:
+            for cells in reader:
+                if cells and _END in cells[-1]:
+                    if cells != [_END]:
+                        raise csv.Error("a quote opens here and is never closed")
+                elif flaws:
+                    yield BadRecord(f"{span.where(line)}: {flaws[0]}")
+                elif not (line == 1 and cells and cells[0].lower().startswith("sep=")):
+                    yield span.where(line), [_unwrapped(tidy(text)) for text in cells]
+                line, size = reader.line_num + 1, 0
+                flaws.clear()
+        except csv.Error as error:
+            raise InputError(f"{span.where(line)}: {error}. Mend that row") from error
+
+
+def _unwrapped(text: str) -> str:
+    """Exporters write ="007" to keep a spreadsheet from dropping the zeros."""
+    return match[1] if text.startswith('="') and (match := _EXCEL_TEXT.fullmatch(text)) else text
+
+
+@dataclass(frozen=True)
+class Workbook:
+    file: File
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        yield from itertools.islice(_records(self._cells(), self.file), start, None)
+
+    def _cells(self) -> Iterator[Cells]:
+        openpyxl = require("openpyxl", "xlsx", "reading xlsx")
+        with self.file.open_raw() as raw:
+            try:
+                if sum(member.file_size for member in zipfile.ZipFile(raw).infolist()) > limits.WORKBOOK_BYTES:
+                    raise InputError(f"{self.file} unpacks to more than the limit of 2 GiB. Save it as CSV")
+                # Read twice, since a formula that was never calculated looks like an empty cell in the first.
+                values, formulas = (openpyxl.load_workbook(raw, read_only=True, data_only=d) for d in (True, False))
+                sheets = [s for s in values.worksheets if any(map(any, s.iter_rows(max_row=100, values_only=True)))]
+                if len(sheets) > 1:
+                    names = ", ".join(sheet.title for sheet in sheets)
+                    raise InputError(f"{self.file} has data on several sheets ({names}). Save the one you want alone")
+                for sheet in sheets:
+                    yield from self._sheet(sheet, formulas[sheet.title])
+            except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+                raise InputError(f"{self.file} is not a sound xlsx workbook ({error}). Save it again") from error
+
+    def _sheet(self, values: Any, formulas: Any) -> Iterator[Cells]:
+        for sheet in (values, formulas):
+            sheet.reset_dimensions()  # some writers record them wrongly
+        for number, (row, written) in enumerate(zip(values.values, formulas.values, strict=True), 1):
+            where = f"{self.file}, row {number}"
+            if any(value is None and formula is not None for value, formula in zip(row, written, strict=False)):
+                raise InputError(f"{where}: a formula has no stored result. Save the sheet as CSV from a spreadsheet")
+            # A sheet has no cell count: what is not written is empty.
+            yield where, [*map(_sheet_value, row), ...]
+
+
+def _sheet_value(value: Any) -> Any:
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return value if type(value) in (int, float) else "" if value is None else tidy(str(value))
+
+
+def _filled(cells: list[Any]) -> list[int]:
+    return [index for index, value in enumerate(cells) if value != "" and value is not ...]
+
+
+def _records(rows: Iterable[Cells | BadRecord], file: File) -> Iterator[Any]:
+    rows = (row for row in rows if isinstance(row, BadRecord) or _filled(row[1]))
+    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
+    if not sample:
+        return
+    at = _header_position(sample)
+    where, header = sample[at]  # type: ignore[misc]
+    names = _column_names(where, header, [row[1] for row in sample[at + 1 :] if not isinstance(row, BadRecord)])
+    if at:
+        _say_once(file, f"{where} is the header; the {at} row(s) above it are passed over")
+    width, keys = max(names) + 1, [column_key(str(header[index])) for index in _filled(header)]
+    for row, following in itertools.pairwise(itertools.chain(sample[at + 1 :], rows, [None])):
+        if row is None or isinstance(row, BadRecord):
+            yield row
+            continue
+        where, cells = row
+        if cells[-1] is ...:
+            cells = cells[:-1] + [""] * (width + 1 - len(cells))
+        filled = _filled(cells)
+        if following is None and _TOTAL.fullmatch(str(cells[filled[0]])):
+            _say_once(file, f"{where} is a totals row, and is passed over")
+        elif len(cells) < width or not names.keys() >= set(filled):
+            count = max(filled[-1] + 1, min(len(cells), width))
+            yield BadRecord(f"{where}: the row has {count} cell(s), and the header names {len(names)} column(s)")
+        elif len(filled) != len(keys) or any(column_key(str(cells[i])) != k for i, k in zip(filled, keys, strict=True)):
+            yield {name: cells[index] for index, name in names.items()} | {WHERE: where}
+
+
+def _header_position(sample: list[Cells | BadRecord]) -> int:
+    """The first row that is as wide as the table. Titles and notes above it are narrower."""
+    filled = {
+        at: _filled(row[1])
+        for at, row in enumerate(sample)
+        if not isinstance(row, BadRecord) and not (str(row[1][0]).startswith("# ") and at < len(sample) - 1)
+    }
+    if not filled:
+        raise next((row.refusal() for row in sample if isinstance(row, BadRecord)), InputError("only comments"))
+    usual = Counter(map(len, filled.values())).most_common(1)[0][0]
+    for at, cells in filled.items():
+        # pandas leaves the name of its index column empty.
+        if len(cells) >= usual or (len(cells) == usual - 1 > 0 and cells == list(range(1, usual))):
+            if bad := next((row for row in sample[:at] if isinstance(row, BadRecord)), None):
+                raise InputError(f"{bad}. Mend the file's first rows")
+            return at
+    raise AssertionError("the most usual width is that of some row")
+
+
+def _column_names(where: str, header: list[Any], body: list[list[Any]]) -> dict[int, str]:
+    names = {index: str(header[index]) for index in _filled(header)}
+    if len(names) > 1 and all(map(_NUMBER.fullmatch, names.values())) and "1" not in names.values():
+        raise InputError(f"{where}: the first row holds numbers, so the table has no header. Add a row of names")
+    for key, count in Counter(map(column_key, names.values())).items():
+        if count > 1:
+            raise InputError(f"{where}: {count} columns are named {key!r}. Give each its own name")
+    unnamed = {index for cells in body for index in _filled(cells) if index < max(names)} - names.keys()
+    return dict(sorted((names | {index: f"unnamed {index + 1}" for index in unnamed}).items()))
+
+
+_said: set[tuple[str, str]] = set()
+
+
+def _say_once(file: File, text: str) -> None:
+    """A file is read again for each pass."""
+    if (str(file), text) not in _said:
+        _said.add((str(file), text))
+        say(text)

@@ -1,0 +1,177 @@
+"""Plain text, JSON Lines and JSON arrays."""
+
+import itertools
+import json
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import BadRecord, InputError
+from trainer.sources import limits
+from trainer.sources.encoding import Span
+from trainer.sources.rows import CONTINUES, WHERE
+
+_BLOCK_CHARACTERS = 1024
+_TOO_LONG = f"the record is longer than the limit of {limits.RECORD_CHARACTERS:,} characters"
+_TOO_DEEP = f"the record is nested deeper than the limit of {limits.NESTING} levels"
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+@dataclass(frozen=True)
+class TextBlocks:
+    """Running text in blocks of whole lines, so that shuffling and holding out leave passages intact."""
+
+    span: Span
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        yield from itertools.islice(self._blocks(), start, None)
+
+    def _blocks(self) -> Iterator[Any]:
+        span, line, size, continues = self.span, 1, 0, self.span.start > 0
+        block: list[str] = []
+        for piece in itertools.chain(span.pieces(4 * _BLOCK_CHARACTERS), [None]):
+            if piece and (flaw := span.flaw(piece)):
+                yield BadRecord(f"{span.where(line)}: {flaw}")
+            elif piece:
+                block.append(piece)
+                size += len(piece)
+            if block and (size >= _BLOCK_CHARACTERS or piece is None):
+                yield {"text": "".join(block), CONTINUES: continues, WHERE: span.where(line)}
+                block, size, continues = [], 0, True
+            line += bool(piece and piece[-1] == "\n")
+
+
+def _filled_lines(span: Span) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(span.pieces(limits.RECORD_CHARACTERS + 1), 1):
+        if len(line) > limits.RECORD_CHARACTERS:
+            raise InputError(f"{span.where(number)}: {_TOO_LONG}. Split it")
+        if line and not line.isspace():
+            yield number, line
+
+
+@dataclass(frozen=True)
+class TextLines:
+    span: Span
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        for number, line in itertools.islice(_filled_lines(self.span), start, None):
+            where, flaw = self.span.where(number), self.span.flaw(line)
+            yield BadRecord(f"{where}: {flaw}") if flaw else {"text": line.strip(), WHERE: where}
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    span: Span
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        span, decode = self.span, json.JSONDecoder(strict=False).decode
+        before, _, after = span.where(-1).rpartition("-1")
+        for number, line in itertools.islice(_filled_lines(span), start, None):
+            where = f"{before}{number}{after}"
+            if flaw := span.flaw(line):
+                yield BadRecord(f"{where}: {flaw}")
+                continue
+            try:
+                yield _row(decode(line), line, where)
+            except RecursionError:
+                yield BadRecord(f"{where}: {_TOO_DEEP}")
+            except ValueError as error:
+                yield BadRecord(f"{where}: it is not valid JSON ({_cause(error)})")
+
+
+@dataclass(frozen=True)
+class JsonValues:
+    """An array, or objects one after another over any lines. It is read a record at a time."""
+
+    span: Span
+
+    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+        yield from itertools.islice(self._records(), start, None)
+
+    def _records(self) -> Iterator[Any]:
+        span, decode = self.span, json.JSONDecoder(strict=False).raw_decode
+        pieces, text, at, line = span.pieces(1 << 16), "", 0, 1
+        in_array, alone = False, True
+
+        def read_more() -> bool:
+            nonlocal text, at
+            more, size = [], 0
+            while size <= max(1 << 16, len(text) - at) and (piece := next(pieces, None)) is not None:
+                more.append(piece)
+                size += len(piece)
+            text, at = text[at:] + "".join(more), 0
+            return size > 0
+
+        while True:
+            gap = _BETWEEN_VALUES.match(text, at)
+            assert gap is not None
+            line, at = line + gap[0].count("\n"), gap.end()
+            if at == len(text):
+                if read_more():
+                    continue
+                if in_array:
+                    raise InputError(f"{span.where(line)}: the JSON array is never closed. The file is cut short")
+                return
+            if text[at] == "[]"[in_array]:
+                in_array, alone, at = not in_array, False, at + 1
+                continue
+            try:
+                value, end = decode(text, at)
+            except RecursionError:
+                raise InputError(f"{span.where(line)}: {_TOO_DEEP}. Flatten it") from None
+            except ValueError as error:
+                wrong_line = line + text.count("\n", at, getattr(error, "pos", at))
+                cut_off = "Unterminated" in str(error) or getattr(error, "pos", 0) >= len(text) - 16
+                if len(text) - at > limits.RECORD_CHARACTERS:
+                    raise InputError(f"{span.where(line)}: {_TOO_LONG}. Split it") from None
+                if cut_off and read_more():
+                    continue
+                raise InputError(f"{span.where(wrong_line)}: it is not valid JSON ({_cause(error)}). Mend it") from None
+            source, where = text[at:end], span.where(line)
+            line, at = line + source.count("\n"), end
+            if flaw := span.flaw(source):
+                yield BadRecord(f"{where}: {flaw}")
+            elif alone and (records := _wrapped_records(value)):
+                yield from (_row(record, source, f"{where}, record {n}") for n, record in enumerate(records, 1))
+            else:
+                yield _row(value, source, where)
+            alone = False
+
+
+def is_json_lines(sample: str) -> bool:
+    """Whether the file has one record a line. A file of one line is left to JsonValues, which reads any layout."""
+    lines = [line.strip() for line in re.split(r"[\r\n]", sample.lstrip("\ufeff")) if line.strip()][:20]
+    whole = sum(line[0] + line[-1] in ("{}", '""') for line in lines)
+    return len(lines) > 1 and lines[0] != "{" and lines[0][0] != "[" and 2 * whole >= len(lines)
+
+
+def _wrapped_records(value: Any) -> list[Any]:
+    """The records of a file like {"data": [...]}."""
+    names = ("data", "rows", "records", "items", "examples", "results", "train")
+    lists = [value[name] for name in names if isinstance(value, dict) and isinstance(value.get(name), list)]
+    return lists[0] if len(lists) == 1 and all(isinstance(record, dict) for record in lists[0]) else []
+
+
+def _cause(error: ValueError) -> str:
+    return f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+def _row(value: Any, source: str, where: str) -> Any:
+    if type(value) is str:
+        return {"text": value, WHERE: where}
+    if type(value) is not dict:
+        return BadRecord(f"{where}: a record must be a JSON object, and this is {json.dumps(value)[:40]}")
+    if source.count("{") + source.count("[") > limits.NESTING and _is_too_deep(value):
+        return BadRecord(f"{where}: {_TOO_DEEP}")
+    value[WHERE] = where
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.NESTING):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return False
+    return True

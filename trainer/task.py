@@ -1,0 +1,65 @@
+"""What a user brings to the loop, and what the loop gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+
+@dataclass(kw_only=True)
+class Task:
+    """A model, its data and its loss. docs/own-model.md has examples."""
+
+    model: nn.Module
+    train_data: Any
+    """A `datasets` Dataset or IterableDataset, a torch one, or a list."""
+    loss: Callable[[Any, Any], Mapping[str, Tensor]]
+    """(model, batch) to sums over the batch, not means: "loss" and any metric."""
+    val_data: Any = None
+    """Like `train_data`; "holdout" takes it out of `train_data`; None never evaluates."""
+
+    transform: Callable[[Any], Any] | None = None
+    """One example to one example. It runs in the workers, with the global generators seeded for that example."""
+    val_transform: Callable[[Any], Any] | None = None
+    """For validation examples; by default `transform`."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """Examples to a batch; by default they are stacked."""
+    count: Callable[[Any], int | Tensor] | None = None
+    """A batch's number of target tokens, by which the sums are divided; by default its number of examples."""
+    label: str | int | None = None
+    """The key or index of an example's class, for --balance and the warning about sorted streams."""
+
+    optimizer: Callable[[nn.Module, Any], Optimizer] | None = None
+    """(model, config) to an optimizer, in place of AdamW. The schedule scales each group's rate."""
+    preview: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    """(model, a validation batch) to texts and PIL images, logged at each evaluation."""
+    show: Callable[[Any], str] | None = None
+    """One transformed example as text, for --replay."""
+    assets: Callable[[Path], None] | None = None
+    """Writes what prediction needs, such as a tokenizer, into the folder that goes beside the weights."""
+    save_frozen: bool = True
+    """False leaves parameters that do not require a gradient out of checkpoints and `model/`."""
+    flops: float | None = None
+    """Forward and backward operations for each counted example or token; by default estimated from the layers."""
+
+
+@dataclass
+class Result:
+    """A finished run."""
+
+    model: nn.Module = field(repr=False)
+    """The task's model with the final weights; under FSDP and DeepSpeed it is still sharded."""
+    metrics: dict[str, float]
+    """The last logged value of each tag; `val/` figures are those of `model`."""
+    step: int
+    folder: Path
+
+
+Build = Callable[[Any], Task]
+Loop = Callable[[Any, Any], Result]

@@ -1,0 +1,1 @@
+"""What surrounds training: check, profile, replay, inspect, new, and using a trained model."""

@@ -1,0 +1,86 @@
+"""`trainer inspect`: what state runs are in. It changes nothing, and does not import torch."""
+
+import math
+import shlex
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint.manifest import find_damage, list_checkpoints
+from trainer.config import flag
+from trainer.errors import InputError
+from trainer.messages import say
+from trainer.report.metrics import best_record, latest, monitored, read_metrics
+from trainer.run.folder import RunFolder
+from trainer.tools.output import print_table, shown
+
+
+def inspect_run(path: Path) -> dict[str, Any]:
+    folder = RunFolder(path)
+    if (record := folder.record()) is None:
+        raise InputError(f"{path} is not a run folder: it has no config.json of this trainer")
+    settings, lines = record["settings"], read_metrics(path)
+    damage = {step: find_damage(kept) for step, kept in list_checkpoints(folder.checkpoints).items() if kept.exists()}
+    sound = [step for step, flaw in damage.items() if flaw is None]
+    if folder.is_finished(settings["steps"], settings["patience"]):
+        state = "finished"
+    elif folder.in_use():
+        state = "running"
+    elif folder.has_progress() and not sound:
+        state = "no sound checkpoint"
+    else:
+        state = "stopped" if folder.stopped_mark.exists() else "interrupted"
+    best, launch = best_record(lines, settings["monitor"]), record["launch"]
+    return {
+        "run": str(path),
+        "recipe": record["recipe"],
+        "state": state,
+        "step": max([line["step"] for line in lines] + sound, default=0),
+        "steps": settings["steps"],
+        "launch": launch,
+        "last": {tag: value if math.isfinite(value) else None for tag, value in latest(lines).items()},
+        "best": best,
+        "checkpoints": [{"step": step, "damage": flaw} for step, flaw in damage.items()],
+        "set_aside": sorted(kept.name for kept in folder.checkpoints.glob("damaged-*")),
+        "changes": record["changes"],
+        "settings": settings,
+        "resume": _resume_command(path, record) if state in ("stopped", "interrupted") else None,
+    }
+
+
+def _resume_command(path: Path, record: dict[str, Any]) -> str:
+    launch = record["launch"]
+    moved = (Path(launch["directory"]) / record["settings"]["out"]).resolve() != path.resolve()
+    words = shlex.split(launch["command"]) + ["--out", str(path.resolve())] * moved
+    return f"cd {shlex.quote(launch['directory'])} && {shlex.join(words)}"
+
+
+def print_runs(reports: list[dict[str, Any]]) -> None:
+    columns = [_column(report) for report in reports]
+    names = dict.fromkeys(name for report in reports for name in report["settings"] if name != "out")
+    for name in names:
+        if len({repr(report["settings"][name]) for report in reports if name in report["settings"]}) > 1:
+            for column, report in zip(columns, reports, strict=True):
+                column[flag(name)] = str(report["settings"].get(name, "-"))
+    labels = dict.fromkeys(label for column in columns for label in column)
+    print_table([[label, *(column.get(label, "-") for column in columns)] for label in labels])
+    for report in reports:
+        notes = [f"checkpoint {c['step']} is damaged: {c['damage']}" for c in report["checkpoints"] if c["damage"]]
+        notes += [f"{name} was set aside" for name in report["set_aside"]]
+        notes += ["at step {step}, {setting} changed from {from} to {to}".format_map(c) for c in report["changes"]]
+        notes += [f"to resume: {report['resume']}"] if report["resume"] else []
+        for note in notes:
+            say(f"{report['run']}: {note}")
+
+
+def _column(report: dict[str, Any]) -> dict[str, str]:
+    best, tag = report["best"], monitored(report["settings"]["monitor"])[0]
+    verified = (f"{c['step']} {'damaged' if c['damage'] else 'sound'}" for c in report["checkpoints"])
+    headline = ("perf/examples_per_second", "perf/tokens_per_second")
+    return {
+        "run": report["run"],
+        "state": report["state"],
+        "progress": f"{report['step']}/{report['steps']} ({report['step'] / report['steps']:.0%})",
+        "launch": "{device} × {processes}, {strategy}, {precision}".format_map(report["launch"]),
+        "checkpoints": ", ".join(verified) or "none",
+        "best": f"{tag} {shown(best[tag])} at step {best['step']}" if best else "-",
+    } | {name: shown(value) for name, value in report["last"].items() if name[:5] != "perf/" or name in headline}

@@ -1,0 +1,201 @@
+"""--profile: where a step's time goes, and what to change. It drives the real loop, in a temporary folder."""
+
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+
+from trainer.config import Config
+from trainer.data.batches import Batches
+from trainer.messages import quiet, say
+from trainer.report.speed import compiled_graphs, peak_memory
+from trainer.task import Build, Loop, Task
+from trainer.tools.output import print_table
+
+_PHASES = ("data", "forward", "backward", "optimizer")
+_WARM_STEPS, _TIMED_SECONDS, _TRACED_STEPS = 2, 1.5, 3
+_CUDA_WAITS = ("cudaStreamSynchronize", "cudaDeviceSynchronize")
+
+
+class _Done(BaseException):
+    """Ends the loop. It is no Exception, so that a user's loop does not catch it."""
+
+
+@dataclass
+class _Trial:
+    """Times steps without the profiler, which would inflate small operators, and then traces a few."""
+
+    least_steps: int
+    traces: bool
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    steps: int = 0
+    step_seconds: float = 0.0
+    recompiles: int = 0
+    state_bytes: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    profiler: Any = None
+    _seen: int = 0
+    _began: float = 0.0
+
+    def run(self, build: Build, config: Config, loop: Loop) -> "_Trial":
+        def timed_build(config: Config) -> Task:
+            task = build(config)
+            self.state_bytes = sum(p.nbytes * (4 if p.requires_grad else 1) for p in task.model.parameters())
+            return replace(task, loss=self._timed("forward", task.loss), flops=task.flops or 0.0)
+
+        def next_batch(batches: Batches) -> Any:
+            self.device = batches._device
+            self._begin_step()
+            return fetch(batches)
+
+        fetch = self._timed("data", Batches.__next__)
+        with ExitStack() as stack, quiet(), suppress(_Done):
+            stack.enter_context(patch.object(Batches, "__next__", next_batch))
+            for owner, name, phase in (
+                (Accelerator, "backward", "backward"),
+                (Accelerator, "clip_grad_norm_", "optimizer"),
+                (AcceleratedOptimizer, "step", "optimizer"),
+            ):
+                stack.enter_context(patch.object(owner, name, self._timed(phase, getattr(owner, name))))
+            out, never = Path(stack.enter_context(tempfile.TemporaryDirectory())), 10**9
+            endless: Any = {"steps": never, "epochs": None, "log_every": never, "eval_every": 0, "save_every": 0}
+            loop(timed_build, replace(config, out=out, trackers=(), time_limit=None, save_minutes=0, **endless))
+        return self
+
+    def _timed(self, phase: str, work: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if self.profiler is not None:
+                with torch.profiler.record_function(phase):
+                    return work(*args, **kwargs)
+            began = time.perf_counter()
+            result = work(*args, **kwargs)
+            if self.device.type != "cpu":
+                torch.accelerator.synchronize()
+            self.seconds[phase] += time.perf_counter() - began
+            return result
+
+        return timed
+
+    def _begin_step(self) -> None:
+        self._seen += 1
+        now, timed = time.perf_counter(), self._seen - 1 - _WARM_STEPS
+        if timed == 0:
+            self.seconds.clear()
+            self._began, self.recompiles = now, -compiled_graphs()
+        elif self.profiler is not None:
+            if timed == self.steps + _TRACED_STEPS:
+                self.profiler.stop()
+                raise _Done
+        elif timed >= self.least_steps and now - self._began >= _TIMED_SECONDS:
+            self.steps, self.step_seconds = timed, (now - self._began) / timed
+            self.recompiles += compiled_graphs()
+            if not self.traces:
+                raise _Done
+            self.profiler = torch.profiler.profile(activities=torch.profiler.supported_activities(), acc_events=True)
+            self.profiler.start()
+
+    def share(self, phase: str) -> float:
+        return self.seconds[phase] / self.steps / self.step_seconds
+
+
+def profile(build: Build, config: Config, loop: Loop) -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it announces each start and stop
+    resident = psutil.Process().memory_info().rss
+    trial = _Trial(least_steps=4, traces=True).run(build, config, loop)
+    say(f"a step takes {_ms(trial.step_seconds)} on {trial.device} (mean of {trial.steps})")
+    shares = {phase: trial.share(phase) for phase in _PHASES}
+    shares["other"] = max(0.0, 1 - sum(shares.values()))
+    print_table([[f"  {name}", _ms(share * trial.step_seconds), f"{share:.0%}"] for name, share in shares.items()])
+    _print_operators(trial)
+    syncs = _syncs(trial) / _TRACED_STEPS
+    on_cpu = " (reads of a tensor's value, each of which would stall a GPU)" * (trial.device.type == "cpu")
+    say(f"device syncs in a step's forward and backward: {syncs:g}{on_cpu}")
+    say(f"recompiles after warm-up: {trial.recompiles}")
+    used = peak_memory(trial.device) - resident * (trial.device.type == "cpu")
+    say(
+        f"memory: {used / 2**20:,.0f} MB at the peak, against an estimate of {trial.state_bytes / 2**20:,.1f} MB for "
+        "weights, gradients and optimizer; the rest is activations, data and workspace"
+    )
+    trace = Path(f"{Path(config.out).resolve()}-trace.json")
+    trace.parent.mkdir(parents=True, exist_ok=True)
+    trial.profiler.export_chrome_trace(str(trace))
+    say(f"trace: {trace} (open it in Perfetto or chrome://tracing)")
+
+    # Workers begin with a store of batches, so a trial must outlast it.
+    waits = shares["data"] > 0.1
+    counts = sorted({0, 1, 2, 4, min(16, os.cpu_count() or 1)} if waits else {0, 2})
+    times = {
+        count: _Trial(4 * count + 4 if waits else 3, False)
+        .run(build, replace(config, workers=count), loop)
+        .step_seconds
+        for count in counts
+    }
+    say("a step with " + ", ".join(f"--workers {count}: {_ms(seconds)}" for count, seconds in times.items()))
+    say(f"verdict: {_verdict(trial, shares, times, syncs, config)}")
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.2f} ms"
+
+
+def _print_operators(trial: _Trial) -> None:
+    measure = "self_cpu_time_total" if trial.device.type == "cpu" else "self_device_time_total"
+    labels = (*_PHASES, "Optimizer.", "enumerate(", "autograd::")
+    events = [event for event in trial.profiler.key_averages() if not event.key.startswith(labels)]
+    if trial.device.type != "cpu":  # a kernel is listed beside the operator that launched it
+        events = [event for event in events if event.device_type.name != "CPU"]
+    total = sum(getattr(event, measure) for event in events) or 1
+    say("top operators:")
+    top = sorted(events, key=lambda event: -getattr(event, measure))[:5]
+    print_table(
+        [[f"  {e.key[:70]}", f"{getattr(e, measure) / total:.0%}", f"{e.count // _TRACED_STEPS}×"] for e in top]
+    )
+
+
+def _syncs(trial: _Trial) -> int:
+    def ancestors(event: Any) -> list[str]:
+        return [event.cpu_parent.name, *ancestors(event.cpu_parent)] if event.cpu_parent else []
+
+    def waits(event: Any) -> bool:
+        if trial.device.type != "cpu":
+            return event.name in _CUDA_WAITS
+        # On a CPU some operators read values for themselves. Count those that Python code asked for.
+        outermost = not any(name.startswith("aten::") for name in ancestors(event))
+        return outermost and event.name in ("aten::item", "aten::is_nonzero", "aten::nonzero")
+
+    return sum(waits(e) and bool({"forward", "backward"} & set(ancestors(e))) for e in trial.profiler.events())
+
+
+def _verdict(trial: _Trial, shares: dict[str, float], times: dict[int, float], syncs: float, config: Config) -> str:
+    if trial.recompiles:
+        return "torch.compile keeps recompiling. Keep shapes and Python values fixed, or drop --compile"
+    # The fewest workers that come within a tenth of the best time.
+    best = min(count for count, seconds in times.items() if seconds <= 1.1 * min(times.values()))
+    compute = shares["forward"] + shares["backward"]
+    if shares["data"] > 0.25:
+        gain = trial.step_seconds / times[best]
+        remedy = (
+            f"--workers {best} makes a step {gain:.1f} times as fast" if gain > 1.15 else "More workers do not help"
+        )
+        return f"the data is the bottleneck: {shares['data']:.0%} of a step waits for it. {remedy}" + (
+            ", so make the transform cheaper or do its work once beforehand" * (gain <= 1.15)
+        )
+    if trial.step_seconds < 0.005 or compute < 0.5:
+        return "a step is so small that its fixed costs, the optimizer's included, dominate. Raise --batch-size"
+    on_gpu = trial.device.type != "cpu"
+    advice = ["--compile"] * (not config.compile) + ["--precision bf16"] * (on_gpu and config.precision is None)
+    advice += ["a larger --micro-batch-size"] * bool(config.micro_batch_size or config.grad_accum)
+    advice += ["taking .item() and such out of the loss"] * bool(syncs and on_gpu)
+    advice += ["more processes, with accelerate_configs/ddp.yaml" if on_gpu else "a GPU"]
+    return f"compute is the bottleneck: {compute:.0%} of a step is forward and backward. Try {', or '.join(advice)}"

@@ -1,0 +1,196 @@
+"""A trained model, from its run folder alone: score it, predict with it, export it."""
+
+import os
+import tempfile
+from contextlib import closing
+from dataclasses import fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.backends.ranks import Ranks
+from trainer.checkpoint import disk
+from trainer.checkpoint.export import ADAPTER_CONFIG, SUMMARY, checkpoint_weights, read_model, write_model
+from trainer.checkpoint.manifest import MANIFEST, list_checkpoints, refuse_newer
+from trainer.checkpoint.state import refuse_other_names
+from trainer.data.batches import ValidationBatches, fingerprint, open_data
+from trainer.errors import InputError
+from trainer.evaluate import evaluate, evaluation_mode
+from trainer.messages import warn
+from trainer.recipes.classes import classification_sums
+from trainer.recipes.configs import CONFIGS, RecipeConfig, recipe_module
+from trainer.recipes.pretrained import from_pretrained
+from trainer.recipes.sampling import Sampling
+from trainer.recipes.saved import RECIPE, read_recipe, write_recipe
+from trainer.report.metrics import best_record, read_metrics
+from trainer.run.folder import RunFolder
+from trainer.run.warm_start import open_checkpoint
+
+
+def load(run: str | os.PathLike[str], checkpoint: str | int | None = None) -> "Trained":
+    """Open a run folder or an exported model. `checkpoint` is "last", "best" or a step; by default the final model."""
+    path = Path(run)
+    if (path / MANIFEST).exists() and checkpoint is None:
+        path, checkpoint = path.resolve().parent.parent, disk.read_json(path / MANIFEST)["step"]
+    folder = RunFolder(path)
+    record = folder.record()
+    if record is None:
+        if not (path / SUMMARY).exists():
+            raise InputError(f"{path} is neither a run folder nor an exported model")
+        if checkpoint is not None:
+            raise InputError(f"{path} is an exported model, which has no checkpoints. Give its run folder")
+    elif checkpoint is not None or not folder.is_finished(record["settings"]["steps"], record["settings"]["patience"]):
+        opened = open_checkpoint(_checkpoint_folder(folder, record, str(checkpoint or "last")))
+        return Trained(checkpoint_weights(opened), opened.state["step"], folder.assets, record)
+    model = path if record is None else folder.model
+    summary = disk.read_json(model / SUMMARY)
+    refuse_newer(model, summary["format"])
+    return Trained(read_model(model), summary["step"], model, record)
+
+
+def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -> Path:
+    kept = list_checkpoints(folder.checkpoints)
+    if not kept:
+        raise InputError(f"{folder.path} has no checkpoint yet. Train it further")
+    if wanted == "best":
+        scored = [line for line in read_metrics(folder.path) if line["step"] in kept]
+        if (best := best_record(scored, record["settings"]["monitor"])) is None:
+            raise InputError(f"no checkpoint of {folder.path} has been evaluated, so none is the best. Choose last")
+        return kept[best["step"]]
+    step = max(kept) if wanted == "last" else int(wanted) if wanted.isdecimal() else None
+    if step not in kept:
+        raise InputError(f"{folder.path} has no checkpoint {wanted}. Choose last, best, or {', '.join(map(str, kept))}")
+    return kept[step]
+
+
+class Trained:
+    def __init__(self, weights: dict[str, Tensor], step: int, assets: Path, record: dict[str, Any] | None) -> None:
+        self.weights, self.step = weights, step
+        """A state dict for the plain model, and the step that it is from."""
+        self._assets, self._record = assets, record
+        self._saved = read_recipe(assets) if (assets / RECIPE).exists() else None
+        self.recipe: str | None = self._saved and self._saved["recipe"]  # type: ignore[assignment]
+        self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+    def _config(self, stored: dict[str, Any]) -> RecipeConfig:
+        if self._saved is None or self.recipe not in CONFIGS:
+            raise InputError(
+                "this run is of your own script, whose model only that script can build. In Python: "
+                "model.load_state_dict(trainer.load(RUN).weights)"
+            )
+        kind = CONFIGS[self.recipe]
+        values = stored | self._saved["settings"] | {"init_from": None}
+        return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
+
+    def _with_weights(self, model: nn.Module) -> nn.Module:
+        trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        refuse_other_names(trainable | (self.weights.keys() & model.state_dict()), self.weights, str(self._assets))
+        model.load_state_dict(self.weights, strict=False)  # an adapter has no base weights
+        return model.to(self._device).eval()
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The recipe's model with these weights, in eval mode."""
+        config = self._config({})
+        return self._with_weights(recipe_module(config._recipe).make_model(config, self._assets))
+
+    def predict(self, *inputs: Any, **sampling: Any) -> list[dict[str, Any]]:
+        """Images (files, folders, PIL), tables (files, dicts) or prompts; see `trainer predict` for `sampling`."""
+        config, options = self._config({}), Sampling(**sampling)
+        model = self.model
+        with torch.inference_mode():
+            return list(recipe_module(config._recipe).predict(model, config, self._assets, inputs, options))
+
+    def evaluate(self, data: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """Figures on `data`, by default the run's own validation data. Classifiers also get them by class."""
+        config = self._own_validation() if data is None else self._other_validation(os.fspath(data))
+        task = recipe_module(config._recipe).build(config, self._assets)
+        model, validation = self._with_weights(task.model), open_data(task)[1]
+        assert validation is not None
+        if data is None and self._record and fingerprint(validation) != self._record["data"]["val"]:
+            warn("the validation data has changed since the run, so these figures are not the run's own")
+        classes = (self._saved or {}).get("classes")
+        confusion = torch.zeros(3, len(classes or ()), dtype=torch.int64)
+
+        def loss(model: nn.Module, batch: Any) -> Any:
+            if not classes:
+                return task.loss(model, batch)
+            logits = task.loss.logits(model, batch)
+            guesses, labels = logits.argmax(1).cpu(), batch["label"].cpu()
+            for row, counted in zip(confusion, (labels[guesses == labels], guesses, labels), strict=True):
+                row += counted.bincount(minlength=len(classes))
+            return classification_sums(logits, batch["label"])
+
+        precision = self._record["launch"]["precision"] if self._record else "fp32"
+        half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+        ranks, device = Ranks(alone=True), self._device
+        batches = ValidationBatches(task, validation, config, ranks, device)
+        with (
+            closing(batches),
+            evaluation_mode(model, device),
+            torch.no_grad(),
+            torch.autocast(device.type, half, bool(half)),
+        ):
+            scores: dict[str, Any] = evaluate(model, loss, batches, ranks, device) or {}
+        return scores | ({"classes": _by_class(classes, confusion)} if classes else {})
+
+    def _own_validation(self) -> RecipeConfig:
+        if self._record is None:
+            raise InputError("an exported model does not know its validation data. Give --data, or the run folder")
+        config, began_in = self._config(self._record["settings"]), Path(self._record["launch"]["directory"])
+
+        def found(where: str | None) -> str | None:
+            """A relative path was relative to where the run was started."""
+            if where is None or "://" in where or not (began_in / Path(where).parts[0]).exists():
+                return where
+            return str(began_in / where)
+
+        return replace(config, data=found(config.data), val_data=found(config.val_data), workers=None)
+
+    def _other_validation(self, data: str) -> RecipeConfig:
+        stored = self._record["settings"] if self._record else {}
+        kept = {name: stored[name] for name in ("batch_size", "micro_batch_size", "skip_bad_rows") if name in stored}
+        return replace(self._config(kept), data=None, val_data=data)
+
+    def export(self, destination: str | os.PathLike[str], merge: bool = False) -> Path:
+        """Write a plain model into a new or empty folder. `merge` folds a LoRA adapter into its base model."""
+        folder = Path(destination)
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder} exists and is not an empty folder. Nothing was changed. Give a new one")
+        if merge and not (self._assets / ADAPTER_CONFIG).exists():
+            raise InputError("--merge applies to LoRA runs, and this is not one. Drop the flag")
+        try:
+            if merge:
+                self._export_merged(folder.resolve())
+            else:
+                write_model(self.weights, self._assets, folder.resolve(), {"step": self.step})
+        except OSError as error:
+            raise InputError(f"cannot write {folder}: {error.strerror or error}. Give another folder") from error
+        return folder
+
+    def _export_merged(self, folder: Path) -> None:
+        config: Any = self._config({})
+        merged = self._with_weights(recipe_module(config._recipe).make_model(config, self._assets))
+        merged = merged.merge_and_unload()  # type: ignore[operator]
+        with tempfile.TemporaryDirectory() as assets:
+            merged.config.save_pretrained(assets)
+            merged.generation_config.save_pretrained(assets)
+            from_pretrained("AutoTokenizer", self._assets).save_pretrained(assets)
+            write_recipe(Path(assets), replace(config, method="full"), converses=(self._saved or {})["converses"])
+            weights = {name: value.cpu().clone() for name, value in merged.state_dict().items()}
+            write_model(weights, Path(assets), folder, {"step": self.step})
+
+
+def _by_class(classes: list[str], confusion: Tensor) -> dict[str, dict[str, float | None]]:
+    return {
+        name: {
+            "count": true,
+            "precision": right / guessed if guessed else None,
+            "recall": right / true if true else None,
+            "f1": 2 * right / (guessed + true) if guessed + true else None,
+        }
+        for name, (right, guessed, true) in zip(classes, confusion.T.tolist(), strict=True)
+    }
