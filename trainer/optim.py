@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
+from trainer.backends.blocks import repeated_blocks
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.task import Task
@@ -44,13 +46,42 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
             raise InputError(f"--optimizer {config.optimizer} cannot apply: the task brings its own. Drop the flag")
         optimizer = task.optimizer(task.model, config)
     else:
+        hidden = _hidden_matrices(task.model) if config.optimizer == "muon" else set()
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in trainable if p.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [p for p in trainable if p.ndim >= 2 and p not in hidden], "weight_decay": config.weight_decay},
             {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
         ]
         groups = [group for group in groups if group["params"]]
         fused = all(parameter.is_floating_point() for parameter in trainable)
-        optimizer = torch.optim.AdamW(groups, lr=config.lr, betas=BETAS, fused=fused)
+        parts: list[Optimizer] = [torch.optim.AdamW(groups, lr=config.lr, betas=BETAS, fused=fused)] if groups else []
+        if hidden:
+            matrices = [parameter for parameter in trainable if parameter in hidden]
+            # Scaled so that AdamW's rate and weight decay suit it too.
+            parts.append(torch.optim.Muon(matrices, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw"))
+        optimizer = Combined(parts) if len(parts) > 1 else parts[0]
     for group in optimizer.param_groups:
         group["lr_scale"] = float(group["lr"]) / config.lr
     return optimizer
+
+
+def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """Those inside the repeated blocks. Embeddings and heads do better with AdamW."""
+    inside = (parameter for block in repeated_blocks(model) for parameter in block.parameters())
+    if not (matrices := {parameter for parameter in inside if parameter.ndim == 2 and parameter.requires_grad}):
+        raise InputError("--optimizer muon found no weight matrix in a repeated block of this model. Use adamw")
+    return matrices
+
+
+class Combined(Optimizer):
+    """Several optimizers as one, which owns the groups and the state."""
+
+    def __init__(self, parts: list[Optimizer]) -> None:
+        self._parts = [(part, len(part.param_groups)) for part in parts]
+        super().__init__([group for part in parts for group in part.param_groups], {})
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        groups = iter(self.param_groups)
+        for part, count in self._parts:
+            # Handed over each time, since Accelerate replaces both when it prepares the optimizer.
+            part.param_groups, part.state = [next(groups) for _ in range(count)], self.state
+            part.step()

@@ -1,6 +1,8 @@
 """What it takes to run every strategy and precision on a CPU. Nothing here runs on a GPU launch."""
 
+import ctypes
 import os
+import platform
 from typing import Any
 
 import psutil
@@ -17,6 +19,14 @@ def usable_cores() -> int:
     physical = psutil.cpu_count(logical=False) or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else physical
     return max(1, min(physical, allowed) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and every step then faults the same pages in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)
 
 
 def adapt_launch(strategy: str, launch: Launch, options: dict[str, Any]) -> None:

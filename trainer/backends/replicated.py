@@ -73,6 +73,7 @@ class Backend:
         self.optimizer = optimizer.optimizer
         self.parameters = {name: self.model.get_parameter(name) for name in self.shapes}
         self._fused = all(group.get("fused") for group in self.optimizer.param_groups)
+        tuning.remember_signature(self.optimizer)
         if not self.sharded and self.accelerator.use_distributed:
             _spend_unused_parameter_warning(self.accelerator.device)
 

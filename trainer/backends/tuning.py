@@ -1,10 +1,11 @@
 """The fast settings of torch and Accelerate, for the length of a run."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import accelerate.optimizer
@@ -12,10 +13,22 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from trainer.backends import cpu, cpu_linear
 from trainer.config import Config
 
 # Accelerate searches the installed packages for this one in every optimizer step.
 accelerate.optimizer.is_lomo_available = cache(accelerate.optimizer.is_lomo_available)
+
+
+def remember_signature(optimizer: Any) -> None:
+    """Accelerate inspects `zero_grad` in every step, which takes longer than the call."""
+    zero_grad: Any = partial(optimizer.zero_grad)
+    zero_grad.__signature__ = inspect.signature(optimizer.zero_grad)
+    optimizer.zero_grad = zero_grad
+
+
+def is_compiled(accelerator: Accelerator) -> bool:
+    return bool(accelerator.state.dynamo_plugin.backend.value != "NO")
 
 
 @contextmanager
@@ -28,6 +41,11 @@ def tuned(accelerator: Accelerator, model: nn.Module, config: Config, sharded: b
             stack.enter_context(_setting(torch.backends.cuda.matmul, "allow_tf32", True))
             stack.enter_context(_setting(torch.backends.cudnn, "allow_tf32", True))
             stack.enter_context(_setting(torch.backends.cudnn, "benchmark", not config.deterministic))
+        if accelerator.device.type == "cpu":
+            cpu.keep_freed_memory()
+            plain = accelerator.mixed_precision == "no" and not is_compiled(accelerator)
+            if plain and cpu_linear.is_faster():
+                stack.enter_context(cpu_linear.through_onednn(model))
         if config.deterministic and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.backends import cpu_linear
+
 
 @contextmanager
 def counting_flops(model: nn.Module) -> Iterator[list[int]]:
@@ -39,10 +41,12 @@ def matmul_rate(device: torch.device, precision: str) -> float:
     size = 768 if device.type == "cpu" else 4096
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     matrix = torch.linspace(-1, 1, size, device=device, dtype=dtype).repeat(size, 1)
+    onednn = device.type == "cpu" and dtype == torch.float32 and cpu_linear.is_faster()
+    multiply: Any = cpu_linear.product if onednn else nn.functional.linear
     best, began = math.inf, time.perf_counter()
     for _ in range(12):
         start = time.perf_counter()
-        float(nn.functional.linear(matrix, matrix)[0, 0])
+        float(multiply(matrix, matrix)[0, 0])
         best = min(best, time.perf_counter() - start)
         if time.perf_counter() - began > 0.5:
             break

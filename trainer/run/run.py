@@ -16,6 +16,7 @@ from torch import nn
 from trainer.backends.accelerator import make_backend
 from trainer.backends.launcher import command_line, restart_count
 from trainer.backends.ranks import Ranks
+from trainer.backends.tuning import is_compiled
 from trainer.checkpoint import store
 from trainer.checkpoint.export import checkpoint_weights, read_model, write_model
 from trainer.checkpoint.manifest import folder_name
@@ -152,8 +153,7 @@ class Run:
         if owed:
             self.evaluate(step)
         self._flop_counter = self._cleanup.enter_context(ExitStack())
-        compiled = self._accelerator.state.dynamo_plugin.backend.value != "NO"  # hooks would be compiled in
-        counted = self.task.flops is None and not compiled
+        counted = self.task.flops is None and not is_compiled(self._accelerator)  # hooks would be compiled in
         self._flop_counts = self._flop_counter.enter_context(counting_flops(self.task.model)) if counted else []
         return step
 
