@@ -46,10 +46,10 @@ def make_accelerator(config: Config) -> Accelerator:
     }
     if config.compile and os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() == "no":
         options["dynamo_backend"] = "inductor"
-    if strategy != "single" and (on_cpu or restart_count()):
-        _join_process_group("gloo" if on_cpu else None)
     if strategy == "FSDP":
         options["fsdp_plugin"] = fsdp.make_plugin()
+    if strategy != "single" and (on_cpu or restart_count()):
+        _join_process_group("gloo" if on_cpu else None)
     if on_cpu:
         cpu.adapt_launch(strategy, launch, options)
     if strategy == "DeepSpeed":
@@ -116,7 +116,10 @@ def _accumulation(config: Config, launch: Launch) -> int:
 def _join_process_group(backend: str | None) -> None:
     if dist.is_initialized():
         return
-    store, rank, size = next(dist.rendezvous("env://"))
+    try:
+        store, rank, size = next(dist.rendezvous("env://"))
+    except ValueError as error:
+        raise InputError(f"{error}. Start {asked_strategy()} with `accelerate launch` or torchrun") from error
     # After --max_restarts the store still holds the dead ranks' addresses, so each attempt gets its own keys.
     store = dist.PrefixStore(f"attempt-{restart_count()}", store)
     if backend is None:

@@ -55,8 +55,10 @@ def size_of(value: Any) -> int:
         return len(value)
     if isinstance(value, dict):
         return sum(size_of(item) for key, item in value.items() if key != "__where__")
+    if kind is list and value and type(value[0]) in (int, float) and type(value[-1]) in (int, float):
+        return 32 * len(value)
     if isinstance(value, list | tuple):
-        return 32 * len(value) if value and type(value[0]) in (int, float) else sum(map(size_of, value))
+        return sum(map(size_of, value))
     if isinstance(value, Image):
         return value.width * value.height * 4
     return getattr(value, "nbytes", 8)

@@ -4,6 +4,7 @@ A stream is a list of units that open independently. Each epoch permutes them; a
 window; the window is permuted. The position is the state before the window, and the offset into it.
 """
 
+import copy
 import itertools
 import queue
 import threading
@@ -153,7 +154,7 @@ class StreamOrder:
 
     def batches(self, state: dict[str, Any] | None, size: int) -> Iterator[tuple[list[Any], StreamPosition]]:
         """Global batches, cut across the ends of windows and epochs, each with the position after it."""
-        lane = dict(state["lanes"][0]) if state else {}
+        lane = copy.deepcopy(state["lanes"][0]) if state else {}
         seen, offset, check = state["examples"] if state else 0, lane.pop("offset", 0), lane.pop("check", None)
         windows = self._windows(_Cursor(**lane))
         batch: list[Any] = []
@@ -204,7 +205,7 @@ class StreamOrder:
     def _read_window(self, cursor: _Cursor, readers: dict[int, Generator[Any]]) -> Window:
         """Read the window at `cursor`, and move the cursor past its rows."""
         stream, config = self._stream, self._config
-        before, counts = _Cursor(**asdict(cursor)), Counter(cursor.counts)
+        before, counts = copy.deepcopy(cursor), Counter(cursor.counts)
         units = permutation(len(stream.units), config.seed, "units", cursor.epoch)
         sharing = min(config.shuffle_units, len(units))
         turn_rows, turn_bytes = -(-config.shuffle_window // sharing), WINDOW_BYTES // sharing

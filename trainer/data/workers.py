@@ -38,22 +38,26 @@ class Workers:
         self._feed.start(jobs)
         with _signals_held(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
-            self._loader = self._loader or DataLoader(
-                self._examples,  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=self._feed,
-                num_workers=self._count,
-                collate_fn=vars,  # a dict, which the pinning thread can look into
-                pin_memory=self._pin_memory,
-                persistent_workers=True,
-                worker_init_fn=partial(_start_worker, os.getpid()),
-                generator=torch.Generator(),  # else each iterator draws from the global generator
-            )
+            if self._loader is None:
+                self._loader = self._new_loader()
             results = iter(self._loader)
         for result in results:
             yield Loaded(**result), self._feed.tags.popleft()
         if self._feed.error:
             raise self._feed.error
+
+    def _new_loader(self) -> Any:
+        return DataLoader(
+            self._examples,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._feed,
+            num_workers=self._count,
+            collate_fn=vars,  # a dict, which the pinning thread can look into
+            pin_memory=self._pin_memory,
+            persistent_workers=True,
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            generator=torch.Generator(),  # else each iterator draws from the global generator
+        )
 
     def close(self) -> None:
         """The workers ignore SIGTERM, which is how torch would end those that linger."""

@@ -1,0 +1,39 @@
+import os
+import tempfile
+from pathlib import Path
+
+# Before torch is imported. One thread, since test files run side by side; and nothing leaves this machine.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_OFFLINE="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    TOKENIZERS_PARALLELISM="false",
+)
+_HOME = tempfile.TemporaryDirectory(prefix="trainer-tests-")
+os.environ.update(TRAINER_CACHE=f"{_HOME.name}/cache", HF_HOME=f"{_HOME.name}/huggingface")
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def real_data():
+    if "TRAINER_TEST_DATA" not in os.environ:
+        pytest.skip("TRAINER_TEST_DATA is not set")
+    return Path(os.environ["TRAINER_TEST_DATA"])

@@ -1,0 +1,291 @@
+"""Which rows a step sees, for indexed data and for streams."""
+
+import itertools
+import json
+import random
+import tracemalloc
+from collections import Counter
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+
+from trainer import Config, InputError, Task
+from trainer.data.batches import Batches, ValidationBatches, fingerprint, open_data
+from trainer.data.stream import Stream
+from trainer.errors import BadRecord
+
+CPU = torch.device("cpu")
+
+
+@dataclass
+class Shard:
+    items: range
+    read: int = 0
+
+    def rows(self, start=0, epoch=0, seed=0):
+        for item in self.items[start:]:
+            self.read += 1
+            yield item
+
+
+def stream_of(*sizes):
+    ends = list(itertools.accumulate(sizes))
+    return Stream([Shard(range(end - size, end)) for size, end in zip(sizes, ends, strict=True)], "test")
+
+
+def one_of(rank, size):
+    return SimpleNamespace(rank=rank, size=size, is_main=rank == 0, sum=lambda *values: values)
+
+
+def take(data, steps, config, processes=1, state=None, **options):
+    """The global batches, put together from each process's share, and the state after them."""
+    task, shares = Task(model=None, train_data=data, loss=None, **{"collate": list} | options), []
+    for rank in range(processes):
+        batches = Batches(task, open_data(task)[0], config, one_of(rank, processes), CPU)
+        if state:
+            batches.load_state_dict(state)
+        try:
+            shares.append([[row for _, batch in next(batches)[0] for row in batch] for _ in range(steps)])
+        finally:
+            batches.close()
+    joined = [list(itertools.chain(*step)) for step in zip(*shares, strict=True)]
+    return joined, json.loads(json.dumps(batches.state_dict()))
+
+
+def flat(batches):
+    return list(itertools.chain(*batches))
+
+
+def augment(row):
+    return row, random.random(), np.random.rand(), torch.rand(()).item()
+
+
+shards = st.lists(st.integers(0, 40), min_size=1, max_size=8).filter(any)
+layouts = st.tuples(st.sampled_from([1, 2, 3, 6]), st.sampled_from([1, 2]))
+
+
+@settings(max_examples=60)
+@given(
+    shards,
+    st.booleans(),
+    st.integers(1, 50),
+    st.integers(1, 5),
+    st.integers(0, 12),
+    layouts,
+    layouts,
+    st.integers(0, 9),
+)
+def test_the_rows_depend_on_no_launch_and_no_stop(sizes, streamed, window, units, stop, before, after, seed):
+    data = stream_of(*sizes) if streamed else list(range(sum(sizes)))
+    config = Config(batch_size=12, shuffle_window=window, shuffle_units=units, seed=seed)
+    expected, _ = take(data, 14, config, transform=augment)
+    first, state = take(data, stop, replace(config, micro_batch_size=before[1]), before[0], transform=augment)
+    rest, _ = take(data, 14 - stop, replace(config, micro_batch_size=after[1]), after[0], state, transform=augment)
+    assert first + rest == expected
+
+
+@settings(max_examples=100)
+@given(shards, st.booleans(), st.integers(1, 50), st.integers(1, 5), st.integers(1, 64))
+def test_each_row_comes_once_an_epoch(sizes, streamed, window, units, batch_size):
+    total = sum(sizes)
+    config = Config(batch_size=batch_size, shuffle_window=window, shuffle_units=units)
+    rows = flat(take(stream_of(*sizes) if streamed else range(total), -(-3 * total // batch_size), config)[0])
+    assert [sorted(rows[epoch * total :][:total]) for epoch in range(3)] == [list(range(total))] * 3
+
+
+@settings(max_examples=6)
+@given(st.booleans(), st.integers(1, 3), st.integers(1, 19))
+def test_workers_change_nothing_and_their_prefetching_does_not_move_the_position(streamed, workers, stop):
+    data, config = stream_of(30, 70) if streamed else range(100), Config(batch_size=10, shuffle_window=25)
+    expected, _ = take(data, 20, config, transform=augment)
+    first, state = take(data, stop, replace(config, workers=workers), transform=augment)
+    assert (
+        first + take(data, 20 - stop, replace(config, workers=3 - workers), state=state, transform=augment)[0]
+        == expected
+    )
+    rows = flat(expected)
+    assert [row[0] for row in rows[:100]] != [row[0] for row in rows[100:]], "each epoch has its own order"
+    assert all(len({row[draw] for row in rows}) == 200 for draw in (1, 2, 3)), "and its own augmentation"
+
+
+class Drawing(Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return augment(index)
+
+
+class DrawingForEver(IterableDataset):
+    def __iter__(self):
+        return map(augment, itertools.count())
+
+
+def hugging_face(kind):
+    table = datasets.Dataset.from_dict({"id": list(range(200)), "name": [f"row {n}" for n in range(200)]})
+    if kind == "transformed":
+        return table.with_transform(lambda rows: {"id": [augment(n) for n in rows["id"]]})
+    return table.to_iterable_dataset(4).shuffle(seed=1, buffer_size=50) if kind == "shuffled stream" else table
+
+
+@pytest.mark.parametrize("stop", [2, 25], ids=["at row 20", "in the second pass"])
+@pytest.mark.parametrize("kind", [Drawing, DrawingForEver, "indexed", "transformed", "shuffled stream"])
+def test_any_kind_of_dataset_resumes_with_the_same_rows(kind, stop):
+    def make():
+        return hugging_face(kind) if isinstance(kind, str) else kind()
+
+    config = Config(batch_size=10, shuffle_window=64)
+    expected, _ = take(make(), 30, config)
+    first, state = take(make(), stop, config)
+    before = random.getstate()
+    assert first + take(make(), 30 - stop, config, 2, state)[0] == expected
+    assert random.getstate() == before
+    if kind == "shuffled stream":
+        assert sorted(row["id"] for row in flat(expected)[:200]) == list(range(200))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TensorDataset(torch.arange(12.0).view(6, 2), torch.arange(6)),
+        Subset(TensorDataset(torch.arange(12.0).view(6, 2), torch.arange(6)), [5, 3, 1]),
+        datasets.Dataset.from_dict({"x": [[0.5, n] for n in range(6)], "y": list(range(6))}).shuffle(seed=0),
+    ],
+)
+def test_the_fast_way_to_a_batch_gives_what_the_plain_way_does(data):
+    def first_batch(transform):
+        task = Task(model=None, train_data=data, loss=None, transform=transform)
+        return next(next(Batches(task, open_data(task)[0], Config(batch_size=4), one_of(0, 1), CPU))[0])[1]
+
+    torch.testing.assert_close(first_batch(None), first_batch(lambda row: row), rtol=0, atol=0)
+
+
+def test_resuming_late_in_a_stream_reads_no_more_than_resuming_early():
+    def rows_read(steps):
+        config = Config(batch_size=100, shuffle_window=1000)
+        late = take(stream_of(*[10_000] * 110), steps // 100, replace(config, batch_size=10_000))[1]
+        _, state = take(stream_of(*[10_000] * 110), steps % 100, config, state=late)
+        take(data := replace(stream_of(*[10_000] * 110), in_background=False), 1, config, state=state)
+        return sum(shard.read for shard in data.units)
+
+    assert rows_read(1) == 1000 and rows_read(10_001) == 1000
+
+
+def test_memory_levels_off_over_200_shards():
+    class Fresh:
+        def rows(self, start=0, epoch=0, seed=0):
+            yield from (bytes(2000) for _ in range(start, 100))
+
+    task = Task(model=None, train_data=Stream([Fresh()] * 200, "test", in_background=False), loss=None, collate=len)
+    batches, used = Batches(task, task.train_data, Config(batch_size=100, shuffle_window=500), one_of(0, 1), CPU), []
+    tracemalloc.start()
+    for _ in range(200):
+        next(batches)
+        used.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(used[20:]) < 1.2 * max(used[:20]) < 4e6
+
+
+def test_a_window_of_large_rows_is_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr("trainer.data.stream.WINDOW_BYTES", 10_000)
+
+    class Large(IterableDataset):
+        def __iter__(self):
+            return ((number, np.zeros(1000, np.uint8)) for number in itertools.count())
+
+    assert max(row[0] for row in flat(take(Large(), 1, Config(batch_size=10))[0])) == 9
+
+
+@given(shards.filter(lambda sizes: sizes[0] > 1) | st.just([5000] * 60), st.integers(0, 3))
+def test_a_streams_holdout_is_fixed_bounded_and_never_trained_on(sizes, seed):
+    train, val = stream_of(*sizes).split()
+    held = list(val.in_order(False, Counter()))
+    assert 0 < len(held) <= 1000 and held == list(val.in_order(False, Counter()))
+    seen = flat(take(train, 1, Config(batch_size=sum(sizes) - len(held), seed=seed))[0])
+    assert sorted(seen + held) == list(range(sum(sizes)))
+
+
+@given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 5), st.booleans())
+def test_validation_gives_each_row_once_and_every_process_as_many_batches(rows, processes, micro, streamed):
+    task = Task(
+        model=None, train_data=[0], val_data=stream_of(rows) if streamed else range(rows), loss=None, collate=list
+    )
+    config = Config(micro_batch_size=micro)
+    shares = [
+        list(ValidationBatches(task, open_data(task)[1], config, one_of(r, processes), CPU)) for r in range(processes)
+    ]
+    assert len(set(map(len, shares))) == 1
+    assert sorted(row for batch, _, number in flat(shares) if number is not None for row in batch) == list(range(rows))
+
+
+def test_balance_draws_classes_equally_and_resumes():
+    data, config = [(n, "rare" if n < 5 else "common") for n in range(100)], Config(batch_size=10, balance=True)
+    expected, _ = take(data, 20, config, label=1)
+    assert Counter(label for _, label in flat(expected)[:100]) == {"rare": 50, "common": 50}
+    assert len({n for n, label in flat(expected)[:100] if label == "common"}) == 50
+    first, state = take(data, 13, config, label=1)
+    assert first + take(data, 7, config, 2, state, label=1)[0] == expected
+    with pytest.raises(InputError, match="--balance needs"):
+        take(data, 1, config)
+
+
+@pytest.mark.parametrize(
+    ("sorted_by_class", "units", "window", "warns"),
+    [(True, 2, 200, True), (True, 20, 200, False), (False, 2, 200, False), (True, 2, 5000, False)],
+)
+def test_a_window_too_small_for_sorted_classes_gets_one_warning(sorted_by_class, units, window, warns, capsys):
+    def labelled(rows, counts):
+        return [{"label": row // 100 if sorted_by_class else row * 7 % 20} for row in rows]
+
+    data = replace(stream_of(*[100] * 20), prepare=labelled)
+    take(data, 15, Config(batch_size=100, shuffle_window=window, shuffle_units=units), label="label")
+    assert capsys.readouterr().err.count("sorted by class") == warns
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_corrupt_row_is_named_or_replaced_the_same_way_on_any_launch(streamed):
+    def decode(row):
+        if row % 10 == 3:
+            raise ValueError("bad pixels")
+        return row
+
+    data, config = stream_of(15, 25) if streamed else range(40), Config(batch_size=4)
+    with pytest.raises(InputError, match=r"(row \d*3|example \d+) of the training.*bad pixels.*--skip-bad-rows"):
+        take(data, 10, replace(config, workers=1), transform=decode)
+    config = replace(config, skip_bad_rows=True)
+    batches, state = take(data, 10, config, transform=decode)
+    assert len(flat(batches)) == 40 and set(flat(batches)) == {n for n in range(40) if n % 10 != 3}
+    assert state["replaced"] == {"skipped_rows": 4}
+    assert take(data, 10, replace(config, micro_batch_size=1), 2, transform=decode)[0] == batches
+
+
+def test_a_stream_of_nothing_usable_fails_and_does_not_spin():
+    class Broken:
+        def rows(self, *_):
+            yield BadRecord("line 1: it is broken")
+
+    with pytest.raises(InputError, match=r"no example \(1 skipped rows\)"):
+        take(Stream([Broken()], "test"), 1, Config(skip_bad_rows=True))
+
+
+def test_a_stream_that_changed_behind_its_start_is_refused_on_resume():
+    config = Config(batch_size=10, shuffle_window=50, shuffle_units=1)
+    _, state = take(stream_of(500), 27, config)
+    with pytest.raises(InputError, match="other rows"):
+        take(Stream([Shard(range(1, 501))], "test"), 1, config, state=state)
+
+
+def test_a_dataset_with_its_own_unseeded_generator_gets_a_warning(capsys):
+    class Unseeded(Drawing):
+        def __getitem__(self, index):
+            return np.random.default_rng().random()
+
+    data = open_data(Task(model=None, train_data=Unseeded(), loss=None))[0]
+    assert fingerprint(data) == fingerprint(data) and "cannot be repeated" in capsys.readouterr().err
