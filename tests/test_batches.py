@@ -210,6 +210,7 @@ def test_a_streams_holdout_is_fixed_bounded_and_never_trained_on(sizes, seed):
     assert 0 < len(held) <= 1000 and held == list(val.in_order(False, Counter()))
     seen = flat(take(train, 1, Config(batch_size=sum(sizes) - len(held), seed=seed))[0])
     assert sorted(seen + held) == list(range(sum(sizes)))
+    assert list(train.in_order(False, Counter())) == sorted(seen)
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 5), st.booleans())

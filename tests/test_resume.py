@@ -104,7 +104,9 @@ def test_fp16_overflows_are_not_failures_and_the_scaler_resumes(tmp_path):
     result = toy.train(config, build)
     assert 5 < result.metrics["train/overflow_steps"] < 16 and "train/skipped_steps" not in result.metrics
     assert result.metrics["train/loss_scale"] < 2**11
-    unscaled = curve(toy.train(replace(config, out=tmp_path / "fp32", precision="fp32"), build).folder, "train/grad_norm")
+    unscaled = curve(
+        toy.train(replace(config, out=tmp_path / "fp32", precision="fp32"), build).folder, "train/grad_norm"
+    )
     assert min(unscaled) / 2 < result.metrics["train/grad_norm"] < max(unscaled) * 2
     interrupted(replace(config, out=tmp_path / "b"), 4, build=build)
     toy.train(replace(config, out=tmp_path / "b"), build)

@@ -55,6 +55,8 @@ def make_accelerator(config: Config) -> Accelerator:
     if strategy == "DeepSpeed":
         options["deepspeed_plugin"] = deepspeed.make_plugin(config, accumulation, precision)
     accelerator = Accelerator(**options)
+    if strategy == "DeepSpeed":
+        deepspeed.build_models_whole()
     if on_cpu:
         cpu.adapt_precision(accelerator)
     _verify(accelerator, launch, strategy, precision)

@@ -1,4 +1,4 @@
-"""A model's repeated blocks: the units of FSDP's sharding and of activation checkpointing."""
+"""Finds a model's repeated blocks and its norms, and changes how they run without renaming anything."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -43,10 +43,30 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             module.forward = before
 
 
+def norms_with_statistics(model: nn.Module) -> list[_NormBase]:
+    return [module for module in model.modules() if isinstance(module, _NormBase) and module.track_running_stats]
+
+
+def with_fp32_weights(norm: nn.Module) -> Callable[..., Any]:
+    """The norm's forward. BatchNorm refuses half-precision weights beside its fp32 statistics."""
+    forward = norm.forward
+
+    def upcast(*args: Any, **kwargs: Any) -> Any:
+        shadows = {name: parameter.float() for name, parameter in norm.named_parameters(recurse=False)}
+        vars(norm).update(shadows)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for name in shadows:
+                del vars(norm)[name]
+
+    return upcast
+
+
 def recomputing(block: nn.Module) -> Callable[..., Any]:
     """The block's forward, keeping no activations. Dropout draws the same masks when it is run again."""
     forward = block.forward
-    norms = [module for module in block.modules() if isinstance(module, _NormBase) and module.track_running_stats]
+    norms = norms_with_statistics(block)
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

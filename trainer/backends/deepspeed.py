@@ -80,6 +80,11 @@ def make_plugin(config: Config, accumulation: int, precision: str) -> DeepSpeedP
     return plugin
 
 
+def build_models_whole() -> None:
+    """Accelerate tells transformers of ZeRO-3, whose from_pretrained would then wait for ranks that wait for it."""
+    require("transformers.integrations.deepspeed", "deepspeed", "DeepSpeed").unset_hf_deepspeed_config()
+
+
 class _Stretch(NamedTuple):
     """Where this process's part of a parameter lies."""
 

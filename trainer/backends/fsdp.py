@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from trainer.backends.blocks import repeated_blocks
 from trainer.backends.launcher import env_flag
@@ -59,10 +58,7 @@ class FSDPBackend(Backend):
             )
         plugin.transformer_cls_names_to_wrap = named or _block_classes(model)
         if (policy := plugin.mixed_precision_policy) is not None:
-            # BatchNorm refuses half-precision weights beside fp32 statistics; autocast alone serves such a model.
-            has_statistics = any(isinstance(module, _NormBase) for module in model.modules())
-            dtype = None if has_statistics else policy.param_dtype
-            plugin.mixed_precision_policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+            plugin.mixed_precision_policy = MixedPrecisionPolicy(policy.param_dtype, reduce_dtype=torch.float32)
         # A compiled root would trace FSDP's hooks; compiled blocks stay between them.
         accelerator.state.dynamo_plugin.use_regional_compilation = True
         self._add_autocast()

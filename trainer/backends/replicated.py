@@ -12,7 +12,13 @@ from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 
 from trainer.backends import tuning
-from trainer.backends.blocks import recomputing, repeated_blocks, replaced_forward
+from trainer.backends.blocks import (
+    norms_with_statistics,
+    recomputing,
+    repeated_blocks,
+    replaced_forward,
+    with_fp32_weights,
+)
 from trainer.backends.buffers import saved_buffers
 from trainer.config import Config
 from trainer.errors import InputError
@@ -67,6 +73,8 @@ class Backend:
             autocast = torch.autocast(self.accelerator.device.type, dtype)
             forward = convert_outputs_to_fp32(autocast(self.model.forward))
             self._patches.enter_context(replaced_forward(self.model, forward))
+            for norm in norms_with_statistics(self.model):
+                self._patches.enter_context(replaced_forward(norm, with_fp32_weights(norm)))
 
     def attach(self, prepared: nn.Module, optimizer: Any) -> None:
         self.prepared = prepared

@@ -41,7 +41,8 @@ def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -
     names = _field_names(kind)
     _refuse_launcher_flags(words, names)
     layered = _from_file(words, names)
-    layered = _inherited(kind, _last_value(words, "init_from") or layered.get("init_from")) | layered
+    init_from, out = (_last_value(words, name) or layered.get(name) for name in ("init_from", "out"))
+    layered = _inherited(kind, init_from, out or kind.out) | layered
     given = {_name_of(word).removeprefix("no_") for word in words} | {_name_of(word) for word in words}
     layered = {name: value for name, value in layered.items() if not given & {name, _PARTNERS.get(name)}}
 
@@ -117,11 +118,11 @@ def _from_file(words: list[str], names: list[str]) -> dict[str, Any]:
     return values
 
 
-def _inherited(kind: type[Config], init_from: str | None) -> dict[str, Any]:
+def _inherited(kind: type[Config], init_from: str | None, out: str | Path) -> dict[str, Any]:
     """A model that starts from another's weights has that one's shape, unless told otherwise."""
-    from trainer.recipes.saved import find_assets, read_recipe
+    from trainer.recipes.saved import find_assets, own_assets, read_recipe
 
-    if init_from is None or not kind._architecture or (assets := find_assets(Path(init_from))) is None:
+    if init_from is None or not kind._architecture or not (assets := own_assets(out) or find_assets(Path(init_from))):
         return {}
     theirs = read_recipe(assets)["settings"]
     return {name: theirs[name] for name in sorted(kind._architecture) if theirs.get(name) is not None}

@@ -58,9 +58,10 @@ class Stream:
 
     def _raw_rows(self) -> Iterator[Any]:
         for number, unit in enumerate(self.units):
+            held = self.held(number)
             if self.holdout != "only":
-                yield from unit.rows()
-            elif held := self.held(number):
+                yield from (row for at, row in enumerate(unit.rows()) if at not in held)
+            elif held:
                 yield from itertools.islice(unit.rows(), held.start, held.stop, held.step)
 
 

@@ -25,9 +25,9 @@ class ResNet(nn.Module):
         super().__init__()
         # A larger image is brought down in the first layer, so that the last one still sees most of it.
         stride = max(1, size // 48)
-        self.stages = nn.Sequential(Stage(3, width, stride), Stage(width, 3 * width), Stage(3 * width, 6 * width))
-        self.head = nn.Linear(6 * width, classes)
-        nn.init.zeros_(self.head.weight)
+        middle, last = width * 8 // 3, width * 14 // 3
+        self.stages = nn.Sequential(Stage(3, width, stride), Stage(width, middle), Stage(middle, last))
+        self.head = nn.Linear(last, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         """(batch, 3, height, width) normalised pixels to (batch, classes) logits."""

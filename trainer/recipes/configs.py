@@ -62,14 +62,16 @@ class ImageConfig(RecipeConfig):
     batch_size: int = 128
     """Examples in a step, over all processes and micro-batches."""
     lr: float | None = None  # type: ignore[assignment]
-    """The peak learning rate; by default 6e-3 from scratch, 1e-4 to 5e-4 pretrained, 3e-3 with a frozen backbone."""
-    weight_decay: float = 0.2
+    """The peak learning rate; by default 8e-3 from scratch, 1e-4 to 5e-4 pretrained, 3e-3 with a frozen backbone."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "linear"
+    """After warm-up: cosine to 10%, linear to 0, constant, or constant then linear over the last fifth."""
+    weight_decay: float = 0.3
     """Applied to parameters of two or more dimensions only."""
     model: str | None = None
     """A `transformers` image model's name or folder, to fine-tune; by default a small residual net."""
     freeze_backbone: bool = False
     """Train only the new head of --model."""
-    width: int = 32
+    width: int = 48
     """Channels in the small net's first stage."""
     size: int | None = None
     """Side of the square that the model sees; by default the pretrained model's, or the images' own up to 64."""
@@ -165,9 +167,9 @@ class FinetuneConfig(RecipeConfig):
 
     _recipe = "finetune"
     _architecture = frozenset({"model", "method", "lora_rank", "lora_targets", "base_dtype"})
-    _fixed = DataConfig._fixed | _architecture | {"context", "prompt_column", "response_column"}
+    _fixed = DataConfig._fixed | (_architecture - {"model"}) | {"context", "prompt_column", "response_column"}
     _fixed |= {"messages_column", "text_column"}
-    _free = DataConfig._free | {"revision"}  # the recipe compares the commits behind it
+    _free = DataConfig._free | {"model", "revision"}  # the recipe compares the weights behind them
 
     def validate(self) -> None:
         super().validate()

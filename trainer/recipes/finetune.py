@@ -89,7 +89,9 @@ def _revision_now(model: str, revision: str | None) -> str | None:
 
 def _pin_base(config: FinetuneConfig) -> None:
     """An adapter is only good for the weights that it was trained on."""
-    model, earlier = config.model or "", own_assets(config) or inherited_assets(config)
+    if os.path.isdir(config.model or ""):  # so that the adapter finds its base from any directory
+        config.model = os.path.abspath(config.model or "")
+    model, earlier = config.model or "", own_assets(config.out) or inherited_assets(config)
     pinned = read_recipe(earlier)["settings"]["revision"] if earlier else None
     if os.path.isdir(model) and config.revision is not None:
         raise InputError(f"--revision applies to Hub models, and {model} is a folder. Drop the flag")
@@ -122,9 +124,7 @@ def _base(config: FinetuneConfig, saved: Path | None) -> Any:
     if saved is not None and os.path.isdir(model):
         _refuse_other_base(model, config.revision, _revision_now(model, None))
     dtype = torch.bfloat16 if config.base_dtype == "bf16" else torch.float32
-    # By its full path, so that the adapter finds its base from any directory.
-    name = os.path.abspath(model) if os.path.isdir(model) else model
-    return from_pretrained("AutoModelForCausalLM", name, revision=_hub_revision(config), dtype=dtype)
+    return from_pretrained("AutoModelForCausalLM", model, revision=_hub_revision(config), dtype=dtype)
 
 
 def _adapted(base: Any, config: FinetuneConfig) -> Any:
@@ -192,8 +192,8 @@ def _answer(model: Any, prompt: list[int], stops: set[int], sampling: Sampling, 
 
     def next_logits(tokens: list[int]) -> Tensor:
         nonlocal cache, fed
-        output = model(input_ids=torch.tensor([tokens[fed:]], device=device), past_key_values=cache, use_cache=True)
-        cache = getattr(output, "past_key_values", None)
+        output = model(input_ids=torch.tensor([tokens[fed:]], device=device), cache=cache, use_cache=True)
+        cache = getattr(output, "cache", None)
         fed = len(tokens) if cache is not None else 0
         return output.logits[0, -1]
 

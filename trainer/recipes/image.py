@@ -67,7 +67,7 @@ def build(config: ImageConfig, saved: Path | None = None) -> Task:
         config.size = expected["size"] = config.size or expected["size"]
         flip = config.flip == "yes" or (config.flip == "auto" and not grey)
         model = image_backbone.with_new_head(config, classes) if processor else _small_net(config, classes)
-        config.lr = config.lr or (image_backbone.default_lr(model, config.freeze_backbone) if processor else 6e-3)
+        config.lr = config.lr or (image_backbone.default_lr(model, config.freeze_backbone) if processor else 8e-3)
         say(
             f"{len(classes)} classes ({listing(classes, 10)}) at {config.size} pixels, {'' if flip else 'not '}mirrored"
         )

@@ -36,16 +36,16 @@ def find_assets(path: Path) -> Path | None:
     return next((folder for folder in (run / "assets", run / "model", run) if (folder / RECIPE).exists()), None)
 
 
-def own_assets(config: RecipeConfig) -> Path | None:
+def own_assets(out: Path | str) -> Path | None:
     """Those of the run that this command resumes."""
-    return find_assets(Path(config.out)) if RunFolder(config.out).has_progress() else None
+    return find_assets(Path(out)) if RunFolder(out).has_progress() else None
 
 
 def inherited_assets(config: RecipeConfig) -> Path | None:
     """With --init-from, the vocabulary or classes must be those of the weights. A resume has its own copy."""
     if config.init_from is None:
         return None
-    assets = own_assets(config) or find_assets(Path(config.init_from))
+    assets = own_assets(config.out) or find_assets(Path(config.init_from))
     if assets is not None and (other := read_recipe(assets)["recipe"]) != config._recipe:
         raise InputError(f"--init-from {config.init_from} was trained by {other}, not by {config._recipe}")
     return assets

@@ -38,7 +38,7 @@ class Trackers:
         tracker = self._open["wandb"] = WandBTracker(project, id=run_id, resume="allow", name=name, dir=self._folder)
         tracker.start()
         tracker.store_init_configuration(settings)
-        first_new = tracker.run.starting_step
+        first_new = tracker.run.step if tracker.run.resumed else 0
         self._sent["wandb"] = lambda tag, step: step < first_new
 
     def _start_mlflow(self, settings: dict[str, Any]) -> None:

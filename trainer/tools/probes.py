@@ -270,6 +270,8 @@ class Probes:
                 nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
                 optimizer.step()
         progress = f"the loss went from {losses[0]:.3f} to {min(losses):.3f} in {len(losses)} steps"
+        if min(losses) < losses[0] / 2 and not all(p.requires_grad for p in self._model.parameters()):
+            return f"{progress}, as far as the frozen weights allow"
         if min(losses) < 0.97 * min(losses[: max(1, len(losses) * 3 // 4)]):
             raise Skipped(f"{progress} and was still falling")
         raise Failed(f"{progress} on one batch. Check that the input reaches the output and belongs to its target")

@@ -1,0 +1,61 @@
+"""Measures the trainer beside its peers, interleaved in one run, and prints Markdown tables.
+
+    python scripts/benchmark.py --data FOLDER [BENCHMARK...]
+
+FOLDER holds tinyshakespeare.txt, cifar10/ (Parquet) and gsm8k/train.jsonl. The peers come with the `peers` extra.
+Run it on an idle machine.
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+from pathlib import Path
+
+import torch
+from benchmarks import processes, resume, saves, steps, streams
+
+from trainer.backends.cpu import usable_cores
+
+BENCHMARKS = {
+    "mlp": steps.mlp,
+    "cifar": steps.cifar,
+    "gpt": steps.gpt,
+    "lora": steps.lora,
+    "compile": steps.compiled,
+    "scaling": steps.scaling,
+    "start": processes.start,
+    "time-to-loss": processes.time_to_loss,
+    "resume": resume.compare,
+    "streams": streams.measure,
+    "saves": saves.measure,
+    "precision": steps.precisions,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("benchmarks", nargs="*", help=f"by default all of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--data", type=Path, default=os.environ.get("TRAINER_TEST_DATA"))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.benchmarks) - BENCHMARKS.keys():
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    if options.data is None or not options.data.is_dir():
+        parser.error("--data must name the folder with the data")
+    os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "trainer.loop", "datasets"])
+    on_gpu = torch.cuda.is_available()
+    device = (
+        torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    )
+    print(
+        f"{device}, {usable_cores()} cores, torch {torch.__version__}; median (lowest to highest) of {options.rounds}"
+    )
+    for name in options.benchmarks or [name for name in BENCHMARKS if on_gpu or name != "precision"]:
+        print(f"\n## {name}\n", flush=True)
+        BENCHMARKS[name](options.data.resolve(), options.rounds)
+
+
+if __name__ == "__main__":
+    main()
