@@ -290,3 +290,14 @@ def test_a_dataset_with_its_own_unseeded_generator_gets_a_warning(capsys):
 
     data = open_data(Task(model=None, train_data=Unseeded(), loss=None))[0]
     assert fingerprint(data) == fingerprint(data) and "cannot be repeated" in capsys.readouterr().err
+
+
+def test_a_stream_that_shuffles_itself_cannot_be_held_out_by_place():
+    with pytest.raises(InputError, match="others in each epoch"):
+        open_data(Task(model=None, train_data=hugging_face("shuffled stream"), val_data="holdout", loss=None))
+
+
+def test_an_idle_process_gets_a_fresh_batch_each_time():
+    task = Task(model=None, train_data=[0], val_data=[{"x": 1}], loss=None)
+    batches = ValidationBatches(task, open_data(task)[1], Config(), one_of(1, 2), CPU)
+    assert [batch.pop("x").item() for _ in range(2) for batch, _, _ in batches] == [1, 1]

@@ -25,6 +25,7 @@ from harness import (
     weights,
 )
 from safetensors.torch import load_file
+from test_docs import documented_reader
 from toy import ToyConfig
 
 import trainer
@@ -46,6 +47,7 @@ RUNS = {
     "inf-loss-on-one": "--steps 5 --fault nan-loss@2:1",
     "recomputed": "--steps 5 --activation-checkpointing",
     "averaged": "--ema 0.9 --clip 0.3",
+    "bad-buffer-on-one": "--steps 5 --fault nan-buffer@2:1",
     "bf16": "--precision bf16 --steps 6 --save-every 3 --eval-every 0",
 }
 
@@ -120,6 +122,12 @@ def test_each_rank_holds_and_writes_its_share(launched, reference):
         written = sum(value.numel() for key, value in saved.items() if key.startswith(("model/", "optimizer/")))
         assert written / (everything + 2 * trainable) == pytest.approx(1 / (2 + (name == "ddp3")), abs=0.08)
         assert f"rng/{rank}/torch" in saved
+
+
+def test_the_documented_reader_puts_the_pieces_together(launched):
+    tensors = documented_reader()(launched[1] / "indexed" / "checkpoints" / "step-00000020")
+    for name, value in weights(launched[1] / "indexed").items():
+        assert torch.equal(tensors["model/" + name.replace("head.weight", "embedding.weight")], value)
 
 
 def test_the_saved_model_gives_the_logged_validation_loss_in_one_process(launched):

@@ -21,7 +21,7 @@ def sgd(model, config):
     return torch.optim.SGD(model.parameters(), config.lr, momentum=0.9)
 
 
-@pytest.mark.parametrize("fault", ["nan-input", "nan-loss", "nan-gradient"])
+@pytest.mark.parametrize("fault", ["nan-input", "nan-loss", "nan-gradient", "nan-buffer"])
 @pytest.mark.parametrize("optimizer", [None, sgd], ids=["fused", "own"])
 def test_a_bad_step_changes_nothing_and_is_counted(fault, optimizer, tmp_path, capsys):
     config = ToyConfig(out=tmp_path, steps=4, save_every=1, keep=9, grad_accum=2, fault=f"{fault}@3")

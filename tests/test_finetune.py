@@ -197,3 +197,16 @@ def test_any_launch_gives_the_same_adapter(strategy, flags, home, tmp_path):
     assert_follows(tmp_path / "run", tmp_path / "reference")
     logits = [stock_logits(tmp_path / name / "model", torch.arange(20)[None]) for name in ("run", "reference")]
     torch.testing.assert_close(*logits, rtol=0, atol=1e-3)
+
+
+def test_system_and_context_columns_are_not_lost():
+    assert marked({"system": "Be kind", "messages": TURNS}) == [f"<|im_start|>system\nBe kind<|im_end|>\n{ONE_TURN}"]
+    assert "user\nWho?\n\nAnn ran.<" in marked({"context": "Ann ran.", "question": "Who?", "answer": "Ann"})[0]
+
+
+def test_a_text_file_is_cut_into_full_sequences_with_no_end_token_inside(home, tmp_path):
+    path = str(samples.text_file(tmp_path / "a.txt", 100))
+    task = finetune.build(FinetuneConfig(model=str(home / "Llama"), data=path, context=500))
+    examples = [task.train_data.row(n) for n in range(len(task.train_data))]
+    assert {len(example) for example in examples[:-1]} == {500}
+    assert "".join(task.show(example[1:])[1:-1] for example in examples) == (tmp_path / "a.txt").read_text()[1:]

@@ -333,3 +333,30 @@ def test_a_run_that_keeps_recompiling_says_so_once(tmp_path, capsys, monkeypatch
     task = regression(model=Restless(4, 1), loss=lambda m, b: {"loss": m(b[0], next(names)).sum()})
     trainer.train(task, Config(out=tmp_path, steps=7))
     assert capsys.readouterr().err.count("keeps recompiling") == 1
+
+
+def test_a_table_that_grows_during_evaluation_does_not_break_training(tmp_path):
+    class Caching(nn.Linear):
+        def forward(self, x):
+            if not self.training or "table" not in vars(self):
+                self.table, self.tables = torch.ones(1), {"a": torch.ones(1)}
+            return super().forward(x) * self.table * self.tables["a"]
+
+    task = regression(model=Caching(4, 1), val_data="holdout")
+    assert trainer.train(task, Config(out=tmp_path, steps=3, eval_every=1)).step == 3
+
+
+def test_an_optimizer_that_ignores_the_rate_gets_a_warning(tmp_path, capsys):
+    task = regression(optimizer=lambda model, _: torch.optim.SGD(model.parameters(), 0.05))
+    trainer.train(task, Config(out=tmp_path, steps=1))
+    assert "peaks at 0.05" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own", ["none", "tf32", "ieee"])
+def test_tf32_is_turned_on_unless_the_user_has_chosen(own, monkeypatch):
+    from trainer.backends.tuning import _tf32
+
+    monkeypatch.setattr(matmul := torch.backends.cuda.matmul, "fp32_precision", own)
+    with _tf32():
+        assert matmul.fp32_precision == ("ieee" if own == "ieee" else "tf32")
+    assert matmul.fp32_precision == own

@@ -317,3 +317,29 @@ def test_real_text_and_images_train(real_data, tmp_path):
     cli("train", "image", "--data", real_data / "cifar10", *words)
     assert curve(tmp_path / "image", "val/accuracy")[-1] > 0.2
     assert "truck" in trainer.load(tmp_path / "image").predict(samples.picture("red", 0))[0]["probabilities"]
+
+
+def test_as_many_other_classes_also_get_a_new_head(trained, tmp_path, capsys):
+    data = samples.image_folder(tmp_path / "data", 5)
+    (data / "red").rename(data / "amber")
+    rows = [[cell.replace("007", "008") for cell in row] for row in samples.table_rows()]
+    for name, source in (("image", data), ("tabular", samples.table_file(tmp_path / "a.csv", rows))):
+        words = ["train", name, "--data", source, "--init-from", trained(name), "--steps", 1, "--batch-size", 4]
+        cli(*words, "--out", tmp_path / name)
+        assert "head.weight starts anew" in capsys.readouterr().out
+    cli(*words, "--ignore", "site", "--out", tmp_path / "other", code=2)
+
+
+def test_listed_images_are_found_beside_their_list_and_are_part_of_the_data(tmp_path):
+    def first_pixels():
+        rows = image.build(ImageConfig(data=f"{tmp_path}/*/list.csv")).train_data
+        return [int(rows.row(n)["image"][0, 0].argmax()) for n in range(2)], rows.fingerprint
+
+    for colour in ("green", "red"):
+        (tmp_path / colour).mkdir()
+        samples.picture(colour, 0).save(tmp_path / colour / "a.png")
+        (tmp_path / colour / "list.csv").write_text(f"image,label\na.png,{colour}\n")
+    before = first_pixels()
+    samples.picture("blue", 0).save(tmp_path / "red" / "a.png")
+    after = first_pixels()
+    assert (before[0], after[0]) == ([1, 0], [1, 2]) and before[1] != after[1]

@@ -254,3 +254,34 @@ def test_an_unknown_monitor_is_refused_at_the_first_step(tmp_path):
     with pytest.raises(InputError, match="Did you mean accuracy"):
         toy.train(ToyConfig(out=tmp_path, monitor="acuracy"))
     assert toy.Faults.step == 1
+
+
+def test_a_change_to_a_finished_run_is_refused(tmp_path):
+    toy.train(config := ToyConfig(out=tmp_path, steps=2))
+    with pytest.raises(InputError, match="--lr can have no effect"):
+        toy.train(replace(config, lr=0.5, allow_change=True))
+
+
+def test_a_modules_extra_state_resumes_even_when_it_is_an_empty_tensor(tmp_path):
+    loaded = []
+
+    class Queue(toy.Model):
+        def get_extra_state(self):
+            return torch.empty(0, 3)
+
+        def set_extra_state(self, state):
+            loaded.append(state.shape)
+
+    def build(config):
+        return replace(toy.build(config), model=Queue(config))
+
+    interrupted(config := ToyConfig(out=tmp_path / "run", steps=3), 2, build=build)
+    toy.train(config, build).model.load_state_dict(weights(config.out))
+    assert loaded == [(0, 3)] * 2
+
+
+def test_frozen_weights_that_no_checkpoint_would_hold_cannot_come_from_another_run(tmp_path):
+    toy.train(ToyConfig(out=tmp_path / "a", steps=1))
+    config = ToyConfig(out=tmp_path / "b", steps=1, seed=1, init_from=tmp_path / "a")
+    with pytest.raises(InputError, match=r"frozen frozen\.\w+, which save_frozen=False"):
+        toy.train(config, lambda config: replace(toy.build(config), save_frozen=False))

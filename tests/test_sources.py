@@ -82,6 +82,7 @@ FILES = {
     "a.jsonl.zip": zipped(LINES),
     "secretly-gzip.jsonl": gzip.compress(LINES.encode()),
     "A.PARQUET": parquet(ROWS),
+    "a.parquet.zst": pa.compress(parquet(ROWS), "zstd", asbytes=True),
     "no-ending": parquet(ROWS),
     "a.csv.gz": gzip.compress(("text,code\n" + "".join(f'"{r["text"]}",{r["code"]}\n' for r in ROWS)).encode()),
     "a.tar": tar_of((f"{n}.json", json.dumps(row).encode()) for n, row in enumerate(ROWS)),
@@ -211,7 +212,7 @@ def test_a_save_to_disk_folder_with_its_splits(streaming, tmp_path):
 def test_splits_are_told_from_names(names, expected, tmp_path):
     for name in names:
         jsonl_file(tmp_path / name, ROWS)
-    for where in (tmp_path, tmp_path / "**" / "*.jsonl"):
+    for where in (tmp_path, tmp_path / "**" / "*.jsonl", *[tmp_path.as_uri()] * (".git/b.jsonl" not in names)):
         assert {split: len(files) for split, files in locate(str(where), None, False).splits.items()} == expected
 
 
@@ -231,7 +232,7 @@ def test_class_folders_may_have_any_name(tmp_path):
 
 
 def test_split_folders_above_class_folders(tmp_path):
-    image_folder(tmp_path / "Train", 2)
+    image_folder(tmp_path / "seg_Train", 2)
     image_folder(tmp_path / "VAL", 1, ["red"])
     image_folder(tmp_path / "test", 3)
     train, val = opened(tmp_path, "parquet")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import unicodedata
 
 import numpy as np
@@ -42,6 +43,7 @@ def workbook(path):
     return path
 
 
+SPELLINGS = itertools.cycle(["EU", "eu", "EU.", "ＥＵ"])
 SAVED = {
     "semicolons and decimal commas": lambda p: table_file(
         p, mapped(lambda c: c.replace(".", ",")), ";", "\r\n", "cp1252"
@@ -64,6 +66,7 @@ SAVED = {
     "id and constant": lambda p: table_file(
         p, [[*HEADER, "ref", "year"], *([*r, f"x{n}", "2020"] for n, r in enumerate(BODY))]
     ),
+    "a category typed another way": lambda p: table_file(p, mapped(lambda c: next(SPELLINGS) if c == "EU" else c)),
     "xlsx": workbook,
     "JSON Lines": lambda p: jsonl_file(
         p.with_suffix(".jsonl"), [dict(zip(HEADER, (k, float(a), int(b), s), strict=True)) for k, a, b, s in BODY]
@@ -182,7 +185,7 @@ def test_statistics_come_from_training_alone_and_gaps_and_new_categories_are_han
     )
     fitted = read_recipe(tmp_path / "run" / "model")["features"]
     assert fitted["numbers"]["weight"]["mean"] == pytest.approx(np.mean([int(row[2]) for row in BODY[:3] + BODY[4:]]))
-    assert "Mars" not in fitted["categories"]["site"] and np.isfinite(curve(tmp_path / "run", "val/loss")).all()
+    assert "mars" not in fitted["categories"]["site"] and np.isfinite(curve(tmp_path / "run", "val/loss")).all()
 
 
 def test_regression_predicts_in_the_labels_own_units(tmp_path):
@@ -206,3 +209,37 @@ def test_regression_predicts_in_the_labels_own_units(tmp_path):
 def test_penguins_with_the_defaults(real_data, tmp_path):
     cli("train", "tabular", "--data", real_data / "penguins.csv", "--label", "species", "--out", tmp_path)
     assert curve(tmp_path, "val/accuracy")[-1] >= 0.95
+
+
+def test_a_stray_quote_is_text_and_never_swallows_rows(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('text\tn\n"Hi" she said\t1\n"a ""b"""\t2\n')
+    assert [row["text"] for row in read(path)] == ['"Hi" she said', 'a "b"']
+    path.write_text('text\tn\n"Great film\t1\nfine\t2\nthe "best" ever\t3\nok\t4\n')
+    with pytest.raises(InputError, match="line 2: a stray quote"):
+        read(path)
+
+
+@pytest.mark.parametrize("header", ["# of rooms,b,x,y", ",,x,y", "# made by a, b, c, d, e\na,b,x,y"])
+def test_an_unusual_header_is_still_the_header(header, tmp_path):
+    (tmp_path / "a.csv").write_text(f"{header}\n1,k,3,4\n5,l,7,8\n")
+    assert [row["x"] for row in read(tmp_path / "a.csv")] == ["3", "7"]
+
+
+def test_new_rows_are_read_as_the_training_rows_were(tmp_path, capsys):
+    rows = [["kind", "price", "share", "grade"], *([["low", "8", "1,5", "1"], ["high", "8.500", "1,5", "2"]] * 15)]
+    rows[1][2] = "2,5"
+    words = ["--data", table_file(tmp_path / "a.tsv", rows, "\t"), "--label", "kind", "--steps", 30]
+    cli("train", "tabular", *words, "--categorical", "grade", "--out", tmp_path / "run")
+    model = trainer.load(tmp_path / "run")
+    new = table_file(tmp_path / "b.csv", [rows[0][1:], ["8.500", "1", "2.0"]], ":")
+    expected = model.predict({"price": 8500, "share": 1, "grade": 2})[0]["probabilities"]
+    assert model.predict(new, separator=":")[0]["probabilities"] == expected
+    model.predict({"price": 8, "share": 1, "grade": 3})
+    assert capsys.readouterr().out.count("were not in training") == 1
+
+
+def test_missing_also_applies_to_cells_that_are_numbers(tmp_path):
+    path = jsonl_file(
+        tmp_path / "a.jsonl", [{"kind": "ab"[n % 2], "x": -999 if n % 5 == 0 else n % 3} for n in range(30)]
+    )
+    assert np.abs(encoded(path, missing=("-999",))[1]["numbers"]).max() < 1.5

@@ -134,6 +134,8 @@ class Faults:
         sums = loss(model, batch)
         if what == "nan-loss":  # with a finite gradient
             sums["loss"] = sums["loss"] + math.inf
+        elif what == "nan-buffer":  # with both finite
+            next(part for part in model.modules() if isinstance(part, nn.BatchNorm2d)).running_var.data[0] = math.inf
         elif what == "nan-gradient":  # with a finite loss
             sums["loss"].register_hook(lambda grad: grad * math.nan)
         elif what in ("raise", "wait") or what.startswith("SIG"):

@@ -38,7 +38,12 @@ def as_vector(sums: Mapping[str, Any], names: list[str], device: torch.device) -
         raise InputError(f"the task's loss returned {names} and then {list(sums)}. Return the same names each time")
     values = (sums[name] for name in names)
     return torch.stack(
-        [v.detach().float() if isinstance(v, Tensor) else torch.full((), float(v), device=device) for v in values]
+        [
+            v.detach().to(device, torch.float32, non_blocking=True)
+            if isinstance(v, Tensor)
+            else torch.full((), float(v), device=device)
+            for v in values
+        ]
     )
 
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from trainer.backends.blocks import repeated_blocks
 from trainer.config import Config
 from trainer.errors import InputError
+from trainer.messages import warn
 from trainer.task import Task
 
 BETAS = (0.9, 0.95)
@@ -45,6 +46,9 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
         if config.optimizer != "adamw":
             raise InputError(f"--optimizer {config.optimizer} cannot apply: the task brings its own. Drop the flag")
         optimizer = task.optimizer(task.model, config)
+        if not any(math.isclose(group["lr"], config.lr) for group in optimizer.param_groups):
+            rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups)
+            warn(f"the task's optimizer peaks at {rates}, and train/lr shows --lr {config.lr:g}. Build it on config.lr")
     else:
         hidden = _hidden_matrices(task.model) if config.optimizer == "muon" else set()
         groups: list[dict[str, Any]] = [

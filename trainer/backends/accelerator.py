@@ -65,6 +65,11 @@ def make_accelerator(config: Config) -> Accelerator:
     return accelerator
 
 
+def abandon_process_group() -> None:
+    """After an error. Under NCCL an orderly exit waits for the other ranks, which are waiting for this one."""
+    atexit.unregister(_leave_process_group)
+
+
 def make_backend(accelerator: Accelerator, model: torch.nn.Module, config: Config) -> Backend:
     kinds = {"FSDP": fsdp.FSDPBackend, "DeepSpeed": deepspeed.DeepSpeedBackend}
     return kinds.get(strategy_of(accelerator), Backend)(accelerator, model, config)

@@ -17,6 +17,7 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor, nn
 
+from trainer.backends.buffers import Buffers
 from trainer.backends.launcher import env_flag
 from trainer.backends.replicated import Backend, Piece
 from trainer.config import Config
@@ -136,10 +137,15 @@ class DeepSpeedBackend(Backend):
         return max(0, min(parameter.partition_numel(), parameter.ds_numel - start)), start
 
     def _poison_bad_losses(self) -> None:
-        """DeepSpeed steps inside backward, before our guard. It skips for a NaN gradient, so make a bad loss one."""
+        """DeepSpeed steps inside backward, before our guard. It skips for a NaN gradient, so make that of any flaw."""
         wrapper = self.accelerator.deepspeed_engine_wrapped
-        backward = wrapper.backward
-        wrapper.backward = lambda loss, **options: backward(loss * (1 + 0 * loss.detach()), **options)
+        backward, buffers = wrapper.backward, Buffers(self.model, rank=0, processes=1)
+
+        def poisoned(loss: Tensor, **options: Any) -> None:
+            flaw = buffers.merge()
+            backward(loss * (1 + 0 * loss.detach() + (0 if flaw is None else flaw)), **options)
+
+        wrapper.backward = poisoned
 
     def describe(self) -> str:
         return f"DeepSpeed ZeRO-{self._stage}"

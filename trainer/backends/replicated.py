@@ -163,6 +163,23 @@ class Backend:
         """The module to call for evaluation, with no graph kept."""
         with torch.inference_mode():
             yield self.model
+        _release_inference_tensors(self.model)
+
+
+def _release_inference_tensors(model: nn.Module) -> None:
+    """A table or mask that a module cached during evaluation would crash the next backward pass."""
+
+    def is_stuck(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.is_inference()
+
+    for module in model.modules():
+        holders = [vars(module), *(value for value in vars(module).values() if isinstance(value, dict))]
+        for holder in holders:
+            for key, value in list(holder.items()):
+                if is_stuck(value):
+                    holder[key] = value.clone()
+                elif type(value) in (tuple, list) and any(map(is_stuck, value)):
+                    holder[key] = type(value)(item.clone() if is_stuck(item) else item for item in value)
 
 
 def _is_like(value: Any, parameter: Tensor) -> bool:

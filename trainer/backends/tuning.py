@@ -38,8 +38,7 @@ def tuned(accelerator: Accelerator, model: nn.Module, config: Config, sharded: b
             # Accelerate and DeepSpeed call these by their old names, which is nothing that a user can mend.
             warnings.filterwarnings("ignore", r"`(broadcast_buffers|torch\.distributed\.\w+)` is dep", FutureWarning)
         if accelerator.device.type == "cuda":
-            stack.enter_context(_setting(torch.backends.cuda.matmul, "allow_tf32", True))
-            stack.enter_context(_setting(torch.backends.cudnn, "allow_tf32", True))
+            stack.enter_context(_tf32())
             stack.enter_context(_setting(torch.backends.cudnn, "benchmark", not config.deterministic))
         if accelerator.device.type == "cpu":
             cpu.keep_freed_memory()
@@ -53,6 +52,18 @@ def tuned(accelerator: Accelerator, model: nn.Module, config: Config, sharded: b
         if sharded:  # both engines cut parameters up by their row-major layout
             for parameter in model.parameters():
                 parameter.data = parameter.data.contiguous()
+        yield
+
+
+@contextmanager
+def _tf32() -> Iterator[None]:
+    """cuDNN has it on already. torch refuses its older switch once a user has set the newer one, who then decides."""
+    matmul = torch.backends.cuda.matmul
+    if matmul.fp32_precision != "none":
+        yield
+        return
+    # Through the older switch, which Accelerate and the compiler still read.
+    with _setting(matmul, "fp32_precision", "none"), _setting(matmul, "allow_tf32", True):
         yield
 
 

@@ -29,7 +29,7 @@ def checkpoint_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
         kept = f"ema/{stored}" if f"ema/{stored}" in checkpoint.shapes else f"model/{stored}"
         weights[name] = checkpoint.tensor(kept).to(checkpoint.dtype(f"model/{stored}"))
     extra = checkpoint.decode(checkpoint.state["module_state"])
-    return weights | {f"{name}._extra_state".lstrip("."): v for name, v in extra.items() if isinstance(v, Tensor)}
+    return weights | {f"{name}._extra_state".lstrip("."): v.cpu() for name, v in extra.items() if isinstance(v, Tensor)}
 
 
 def write_model(weights: dict[str, Tensor], assets: Path, folder: Path, summary: dict[str, Any]) -> None:

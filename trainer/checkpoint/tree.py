@@ -33,7 +33,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else {"$float": repr(value)}
     if isinstance(value, Tensor) and not hasattr(value, "to_local"):
-        return {"$tensor": stored(value)}
+        return {"$tensor" if value.is_cpu else "$device_tensor": stored(value)}
     if isinstance(value, bytes):
         return {"$bytes": value.hex()}
     if isinstance(value, list):
@@ -62,6 +62,8 @@ def decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
     match value:
         case {"$tensor": name}:
             return tensor(name)
+        case {"$device_tensor": name}:
+            return tensor(name).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
         case {"$numpy": name}:
             return tensor(name).numpy()
         case {"$scalar": name}:

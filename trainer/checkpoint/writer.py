@@ -86,9 +86,9 @@ class Writer:
                 loads[writer] += data.numel()
                 if writer != self._ranks.rank:
                     continue
-            elif data.numel() == 0:
-                continue
             elif tuple(data.shape) != piece.shape:
+                if data.numel() == 0:
+                    continue
                 layout[name] = {"shape": piece.shape, "start": piece.start}
             copy = self._copies.get(name)
             if copy is None or copy.shape != data.shape or copy.dtype != data.dtype:

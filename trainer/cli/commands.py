@@ -20,6 +20,7 @@ Which = Annotated[
     str | None,
     tyro.conf.arg(metavar="{last,best,STEP}", help="By default the final model, or else the newest checkpoint."),
 ]
+Detected = Annotated[str | None, tyro.conf.arg(help="Of the data files; by default detected.")]
 Json = Annotated[bool, tyro.conf.arg(name="json", help="Print JSON.")]
 
 
@@ -30,7 +31,14 @@ def train_recipe(words: list[str], program: str = "trainer train") -> None:
         run(recipe_module(name).build, config, mode)
 
 
-def evaluate(run: Positional[Path], data: str | None = None, checkpoint: Which = None, as_json: Json = False) -> None:
+def evaluate(
+    run: Positional[Path],
+    data: str | None = None,
+    checkpoint: Which = None,
+    encoding: Detected = None,
+    separator: Detected = None,
+    as_json: Json = False,
+) -> None:
     """Score a trained model on its own validation data, or on new data.
 
     Args:
@@ -41,7 +49,7 @@ def evaluate(run: Positional[Path], data: str | None = None, checkpoint: Which =
     from trainer.tools.trained import load
 
     with to_stderr():
-        scores = load(run, checkpoint).evaluate(data)
+        scores = load(run, checkpoint).evaluate(data, encoding=encoding, separator=separator)
     print(json.dumps(scores, indent=1)) if as_json else print_scores(scores)
 
 
@@ -50,6 +58,8 @@ def predict(
     inputs: Positional[list[str]],
     checkpoint: Which = None,
     format: Literal["text", "jsonl", "csv"] | None = None,
+    encoding: Detected = None,
+    separator: Detected = None,
     max_tokens: int = 256,
     temperature: float = 0.8,
     top_k: int | None = None,
@@ -73,7 +83,8 @@ def predict(
 
     with to_stderr():
         trained = load(run, checkpoint)
-        rows = trained.predict(*inputs, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed)
+        sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
+        rows = trained.predict(*inputs, encoding=encoding, separator=separator, **sampling)
     print_predictions(rows, format, continues=trained.recipe == "lm")
 
 

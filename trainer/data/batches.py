@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainer.backends.cpu import usable_cores
 from trainer.backends.ranks import Ranks
 from trainer.config import Config
-from trainer.data.collate import to_device
+from trainer.data.collate import map_tensors, to_device
 from trainer.data.examples import Examples, Job, Loaded
 from trainer.data.fingerprint import rows_fingerprint
 from trainer.data.indexed import IndexedOrder, Rows, as_rows, hold_out
@@ -21,6 +22,7 @@ from trainer.data.sortedness import SortednessWatch
 from trainer.data.stream import SKIPPED, Stream, StreamOrder, note_skipped, own_stream
 from trainer.data.workers import Workers
 from trainer.errors import InputError
+from trainer.seeding import borrowed_globals
 from trainer.task import Task
 
 Data = Rows | Stream
@@ -97,9 +99,20 @@ def training_jobs(
 
 
 def _workers(examples: Examples, config: Config, device: torch.device) -> Workers:
-    # On a CPU the cores are busy with the model, and a worker would only take one from it.
-    default = 0 if device.type == "cpu" else min(4, usable_cores() - 1)
-    return Workers(examples, default if config.workers is None else config.workers, device.type == "cuda")
+    count = config.workers
+    if count is None:
+        # On a CPU the cores are busy with the model, and a worker would only take one from it.
+        count = 0 if device.type == "cpu" or _lies_on_a_device(examples.rows) else min(4, usable_cores() - 1)
+    elif count and device.type != "cpu" and _lies_on_a_device(examples.rows):
+        raise InputError(f"the data is on the {device.type} device, which loader workers cannot use. Drop --workers")
+    return Workers(examples, count, device.type == "cuda")
+
+
+def _lies_on_a_device(rows: Rows | None) -> bool:
+    on_cpu: list[bool] = []
+    with borrowed_globals(), suppress(OSError, ValueError, InputError):  # a corrupt row is named when its turn comes
+        map_tensors(rows and rows.row(0), lambda tensor: on_cpu.append(tensor.is_cpu))
+    return not all(on_cpu)
 
 
 class Batches:
@@ -157,8 +170,11 @@ class ValidationBatches:
         self._examples = make_examples(task, data, config, training=False)
         self._workers = _workers(self._examples, config, device)
         self.counts: Counter[str] = Counter()
-        self.first: Any = None
-        """The first micro-batch, the same on every process: for previews, and to keep an idle process in step."""
+        self._first: Any = None
+
+    def first(self) -> Any:
+        """The first micro-batch, the same on every process. It is a copy, since a loss may change its batch."""
+        return to_device(map_tensors(self._first, torch.clone), self._device)
 
     def __iter__(self) -> Iterator[tuple[Any, int, int | None]]:
         """(batch, count, its number). All processes get as many; one that is only there to keep step has no number."""
@@ -170,8 +186,8 @@ class ValidationBatches:
                 note_skipped(cause, self.counts)
             if loaded.batches:
                 yield to_device(loaded.batches[0], self._device), loaded.counts[0], number
-            elif self.first is not None:
-                yield self.first, 0, None
+            elif self._first is not None:
+                yield self.first(), 0, None
 
     def _jobs(self) -> Iterator[tuple[Job, int]]:
         size, ranks = self._examples.micro_batch_size, self._ranks
@@ -180,9 +196,9 @@ class ValidationBatches:
             if not (dealt := list(itertools.islice(chunks, ranks.size))):
                 return
             for index, chunk in enumerate(dealt):
-                if self.first is None:
+                if self._first is None:
                     loaded = self._examples[Job(chunk, (turn * ranks.size + index) * size)]
-                    self.first = to_device(loaded.batches[0], self._device) if loaded.batches else None
+                    self._first = loaded.batches[0] if loaded.batches else None
             number = turn * ranks.size + ranks.rank
             yield Job(dealt[ranks.rank] if ranks.rank < len(dealt) else [], number * size), number
 

@@ -40,6 +40,11 @@ class Stream:
     in_background: bool = True
 
     def split(self) -> tuple["Stream", "Stream"]:
+        if isinstance(unit := self.units[0], OwnUnit) and unit.opening(0) != unit.opening(1):
+            raise InputError(
+                'val_data="holdout" keeps rows back by their place, and this stream gives others in each epoch. '
+                "Take its own shuffling out, since the trainer shuffles, or give the task separate val_data"
+            )
         return replace(self, holdout="without"), replace(self, holdout="only")
 
     def held(self, unit: int) -> range:
@@ -103,11 +108,15 @@ class OwnUnit:
                 return
             yield from chunk
 
+    def opening(self, epoch: int) -> str:
+        """A digest of an epoch's first rows."""
+        return digest(itertools.islice(self.rows(0, epoch), 64))
+
 
 def own_stream(data: Any) -> Stream:
     unit = OwnUnit(data)
     # In the foreground, since a thread would share the global generators with the model.
-    return Stream([unit], f"stream, {digest(itertools.islice(unit.rows(), 64))}", in_background=False)
+    return Stream([unit], f"stream, {unit.opening(0)}", in_background=False)
 
 
 @dataclass

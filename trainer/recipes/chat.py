@@ -13,7 +13,18 @@ from trainer.data.stream import note_skipped
 from trainer.errors import BadRecord, InputError
 from trainer.messages import listing
 from trainer.recipes.configs import FinetuneConfig
-from trainer.sources.rows import WHERE, Row, as_text, cell, choose_column, columns_of, find_column, text_cell
+from trainer.sources.rows import (
+    CONTINUES,
+    WHERE,
+    Row,
+    as_text,
+    cell,
+    choose_column,
+    column_key,
+    columns_of,
+    find_column,
+    text_cell,
+)
 
 Message = dict[str, Any]
 PLAIN_TEMPLATE = (
@@ -58,17 +69,20 @@ class Layout:
 
     def conversation(self, row: Row) -> list[Message]:
         """Each message has `learnt`, which says whether it is a target."""
-        if self.messages:
-            return _messages(cell(row, self.messages), row, self.messages)
+        messages = _messages(cell(row, self.messages), row, self.messages) if self.messages else self._exchange(row)
+        if (system := _optional(row, "system")) and not any(message["role"] == "system" for message in messages):
+            messages.insert(0, _message("system", system))
+        return messages
+
+    def _exchange(self, row: Row) -> list[Message]:
         assert self.prompt and self.response
         prompt, response = cell(row, self.prompt), cell(row, self.response)
         if isinstance(prompt, list):
             before = [message | {"learnt": False} for message in _messages(prompt, row, self.prompt)]
         else:
-            extras = ("input", "context") if self.prompt == "instruction" else ()
-            parts = [text_cell(row, self.prompt), *(_optional(row, name) for name in extras)]
-            before = [_message("system", system)] if (system := _optional(row, "system")) else []
-            before.append(_message("user", "\n\n".join(filter(None, parts))))
+            used = (column_key(self.prompt), column_key(self.response))
+            extras = (_optional(row, name) for name in ("input", "context") if name not in used)
+            before = [_message("user", "\n\n".join(filter(None, [text_cell(row, self.prompt), *extras])))]
         if isinstance(response, list):
             return before + _messages(response, row, self.response)
         return [*before, _message("assistant", text_cell(row, self.response))]
@@ -118,7 +132,16 @@ class ChatEncoder:
         return list(self.examples(rows, counts))
 
     def examples(self, rows: Iterable[Row], counts: Counter[str]) -> Iterator[np.ndarray]:
+        running = np.empty(0, np.int32)
         for row in rows:
+            if CONTINUES in row:  # a text file: it is cut into full sequences, and ends only where the next begins
+                ids = self.tokenizer(row["text"], add_special_tokens=False, verbose=False)["input_ids"]
+                end = [self.tokenizer.eos_token_id] * (len(running) > 0 and not row[CONTINUES])
+                running = np.concatenate([running, np.array(end + ids, np.int32)])
+                while len(running) >= self.context:
+                    yield np.concatenate([~running[:1], running[1 : self.context]])
+                    running = running[self.context - 1 :]
+                continue
             try:
                 ids, learnt = self._text(row) if self.layout.text else self._conversation(row)
             except BadRecord as bad:
@@ -133,6 +156,8 @@ class ChatEncoder:
             if learnt[self.context :].any():
                 counts["truncated_rows"] += 1
             yield np.where(learnt, ids, ~ids)[: targets[-1] + 1]
+        if len(running) > 1:
+            yield np.concatenate([~running[:1], running[1:]])
 
     def _text(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
         text, end = text_cell(row, self.layout.text or ""), self.tokenizer.eos_token_id

@@ -120,8 +120,8 @@ class TabularConfig(RecipeConfig):
     dropout: float = 0.1
 
     _recipe = "tabular"
-    _architecture = frozenset({"label", "task", "layers", "width"})
-    _fixed = DataConfig._fixed | _architecture | {"ignore", "categorical", "missing", "decimal"}
+    _architecture = frozenset({"label", "task", "ignore", "categorical", "layers", "width"})
+    _fixed = DataConfig._fixed | _architecture | {"missing", "decimal"}
 
     def validate(self) -> None:
         super().validate()

@@ -23,6 +23,7 @@ from trainer.recipes.image_data import Centred, CropAndFlip, Labelled, RandomRes
 from trainer.recipes.sampling import Sampling
 from trainer.recipes.saved import inherited_assets, read_recipe, write_recipe
 from trainer.report.flops import counting_flops
+from trainer.run.warm_start import with_new_head
 from trainer.sources.files import File, format_of
 from trainer.sources.locate import walk
 from trainer.sources.rows import WHERE
@@ -66,7 +67,9 @@ def build(config: ImageConfig, saved: Path | None = None) -> Task:
         expected = image_backbone.expected_input(processor) if processor else _PLAIN_INPUT | {"size": size}
         config.size = expected["size"] = config.size or expected["size"]
         flip = config.flip == "yes" or (config.flip == "auto" and not grey)
-        model = image_backbone.with_new_head(config, classes) if processor else _small_net(config, classes)
+        model = image_backbone.for_classes(config, classes) if processor else _small_net(config, classes)
+        if (inherited := inherited_assets(config)) and read_recipe(inherited)["classes"] != classes:
+            with_new_head(model)
         config.lr = config.lr or (image_backbone.default_lr(model, config.freeze_backbone) if processor else 8e-3)
         say(
             f"{len(classes)} classes ({listing(classes, 10)}) at {config.size} pixels, {'' if flip else 'not '}mirrored"

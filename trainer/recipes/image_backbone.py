@@ -30,7 +30,7 @@ def expected_input(processor: Any) -> dict[str, Any]:
     }
 
 
-def with_new_head(config: ImageConfig, classes: list[str]) -> nn.Module:
+def for_classes(config: ImageConfig, classes: list[str]) -> nn.Module:
     model = from_pretrained(
         "AutoModelForImageClassification",
         config.model or "",

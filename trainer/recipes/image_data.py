@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import random
 import statistics
 from collections import Counter
@@ -15,6 +16,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trainer.data.examples import SeededTransform
+from trainer.data.fingerprint import digest
 from trainer.data.indexed import Rows
 from trainer.data.stream import note_skipped
 from trainer.errors import BadRecord, InputError
@@ -23,7 +25,7 @@ from trainer.recipes.classes import class_numbers, label_text, sorted_classes
 from trainer.recipes.configs import ImageConfig
 from trainer.sources.blobs import Blobs, cached_blobs
 from trainer.sources.cache import cached_json
-from trainer.sources.files import File
+from trainer.sources.files import File, files_fingerprint
 from trainer.sources.images import image_reference, open_image
 from trainer.sources.rows import WHERE, Row, cell, choose_column, columns_of
 from trainer.sources.source import Source
@@ -41,7 +43,16 @@ class Labelled:
         usual = ("label", "labels", "fine_label", "cls", "class", "target")
         self._label = choose_column(row, config.label, usual, "--label", source.class_names)
         self.names = [label_text(name) for name in source.class_names.get(self._label, fallback_names)]
-        self.key = [source.cache_key, self._image, self._label, self.names]
+        self.key, self.fingerprint = [source.cache_key, self._image, self._label, self.names], source.fingerprint
+        if not (config.streaming or source.folder_labels) and isinstance(self._reference(row), File):
+            # The rows only name their images, so those files are part of the data.
+            named = (listed["image"] for listed in self.rows(source.rows(Counter()), Counter()))
+            files = [file for file in named if isinstance(file, File) and os.path.isfile(file.location)]
+            self.key.append(digest(file.identity for file in files))
+            self.fingerprint += f", {files_fingerprint(files)}"
+
+    def _reference(self, row: Row) -> bytes | File | None:
+        return image_reference(cell(row, self._image), lambda: self.source.file_of(row))
 
     def rows(self, rows: Iterable[Row], counts: Counter[str], size: int | None = None) -> Iterator[Row]:
         """With a size, each image is decoded now."""
@@ -51,7 +62,7 @@ class Labelled:
                 if label in (None, "", -1) or isinstance(label, list | dict):
                     raise BadRecord(f"{row[WHERE]}: its {self._label!r} is {label!r}, which is not one class")
                 label = self.names[label] if type(label) is int and 0 <= label < len(self.names) else label_text(label)
-                image = image_reference(cell(row, self._image), self.source.files[0])
+                image = self._reference(row)
                 pixels = square(open_image(image, row[WHERE], size), size) if size else image
                 yield {"image": pixels, "label": label, WHERE: row[WHERE]}
             except BadRecord as bad:
@@ -150,7 +161,7 @@ def load_images(labelled: Labelled, classes: list[str], config: ImageConfig) -> 
     stored = cached_blobs("images", [labelled.key, classes, size], blobs)
     if not len(stored):
         raise InputError(f"{source.name} has no image that can be read")
-    return StoredImages(stored, size, f"{len(stored):,} images, {source.fingerprint}")
+    return StoredImages(stored, size, f"{len(stored):,} images, {labelled.fingerprint}")
 
 
 @dataclass

@@ -49,7 +49,8 @@ class Documents:
     def of(source: Source, config: LMConfig) -> "Documents":
         row = source.first_row
         texts = [name for name in columns_of(row) if isinstance(row[name], str)]
-        column = choose_column(row, config.text_column, ("text", "content"), "--text-column", texts)
+        named = None if columns_of(row) == ["text"] else config.text_column  # a text file has no columns
+        column = choose_column(row, named, ("text", "content"), "--text-column", texts)
         return Documents(column, config.skip_bad_rows)
 
     def texts(self, rows: Iterable[Row], counts: Counter[str]) -> Iterator[tuple[str, bool]]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.config import flag, settings
 from trainer.data.fingerprint import digest
 from trainer.data.indexed import Rows, Selection, holdout_indices
 from trainer.errors import InputError
@@ -21,6 +22,7 @@ from trainer.recipes.configs import TabularConfig
 from trainer.recipes.sampling import Sampling
 from trainer.recipes.saved import inherited_assets, read_recipe, write_recipe
 from trainer.recipes.tabular_columns import Features, Table
+from trainer.run.warm_start import with_new_head
 from trainer.sources.numbers import is_missing_number
 from trainer.sources.rows import WHERE, choose_column, find_column
 from trainer.sources.source import Source, open_sources
@@ -83,8 +85,14 @@ def build(config: TabularConfig, saved: Path | None = None) -> Task:
         choose_column(train_source.first_row, None, (), "--label")
     table, label, counts = _labelled_table(train_source, config)
     rows, held = (np.arange(len(table.places)), None) if val_source else holdout_indices(len(table.places))
-    if saved := saved or inherited_assets(config):
+    new_classes = False
+    if saved:
         features, target = _restored(saved)
+    elif inherited := inherited_assets(config):
+        features, target = _restored(inherited)
+        _refuse_other_columns(config, read_recipe(inherited)["settings"])
+        if target.classes and not set(table.texts(label)) <= set(target.classes):
+            target, new_classes = _fit_target(table, rows, label, config), True
     else:
         features, target = Features.fit(table, rows, label, config), _fit_target(table, rows, label, config)
         kind = f"{len(target.classes)} classes ({listing(target.classes)})" if target.classes else "a number"
@@ -97,12 +105,13 @@ def build(config: TabularConfig, saved: Path | None = None) -> Task:
             {"numbers": numbers, "categories": categories, "label": target.encode(table, label)}, table, counts
         )
 
+    model = _model(config, features, target)
     whole = encoded(table, label, counts)
     val = encoded(*_labelled_table(val_source, config)) if val_source else Selection(whole, held)  # type: ignore[arg-type]
     if val_source and val.counts:
         say(f"in {val_source.name}: {tallies(val.counts)}")
     return Task(
-        model=_model(config, features, target),
+        model=with_new_head(model) if new_classes else model,
         train_data=Selection(whole, rows),
         val_data=val,
         loss=target,
@@ -155,9 +164,17 @@ def _fit_target(table: Table, rows: np.ndarray, label: str, config: TabularConfi
         raise InputError(
             f"{label!r} is {classes[0]!r} in every row, so there is nothing to learn. Give another --label"
         )
-    if twins := [name for name, count in Counter(name.casefold() for name in classes).items() if count > 1]:
-        warn(f"classes that differ only in letter case are kept apart: {listing(twins)}")
+    if variant := table.first_variant(label):
+        warn(f"{variant}. They are kept apart as two classes; spell them alike if they are one")
     return Target(classes)
+
+
+def _refuse_other_columns(config: TabularConfig, theirs: dict[str, Any]) -> None:
+    ours = settings(config)
+    for name in ("task", "ignore", "categorical"):
+        if ours[name] and ours[name] != theirs[name]:
+            raise InputError(f"--init-from keeps the columns of that run, so {flag(name)} cannot differ. Drop the flag")
+        setattr(config, name, theirs[name])
 
 
 def _restored(saved: Path) -> tuple[Features, Target]:

@@ -2,15 +2,17 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from trainer.errors import InputError
-from trainer.messages import say
+from trainer.messages import say, warn
 from trainer.recipes.classes import label_text
 from trainer.recipes.configs import TabularConfig
 from trainer.sources.numbers import is_code, is_missing_number, readings
@@ -18,6 +20,7 @@ from trainer.sources.rows import WHERE, Row, column_key, columns_of, find_column
 
 MOST_CATEGORIES = 10_000
 _ID_NAME = re.compile(r"(.* )?(id|index|idx|key|uuid|row|no\.?|nr\.?|#)|unnamed.*|.{4,}[^aeiou]id")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
 _LEAST_ROWS_FOR_ID = 10
 
 
@@ -27,6 +30,7 @@ class Table:
     def __init__(self, rows: Iterable[Row], config: TabularConfig, plain_points: bool = True) -> None:
         """`plain_points`: the cells are not parted by semicolons, so nobody wrote 1.234 for a thousand and more."""
         self._plain_points = plain_points
+        self.marks_in_training: list[str] = []
         self._config, self._missing = config, {tidy(text) for text in config.missing} | {""}
         self.places: list[str] = []
         self.columns: dict[str, list[Any]] = {}
@@ -46,7 +50,7 @@ class Table:
     def _cleaned(self, value: Any) -> Any:
         if isinstance(value, str):
             return None if (text := tidy(value)) in self._missing else text
-        return None if value != value else value
+        return None if value != value or (len(self._missing) > 1 and label_text(value) in self._missing) else value
 
     def keep(self, rows: list[int]) -> None:
         self.places = [self.places[row] for row in rows]
@@ -76,7 +80,7 @@ class Table:
         return np.array(values, np.float64)
 
     def _decimal_mark(self, name: str) -> str:
-        """From the cells that can be read one way only: this column's, else the other columns'."""
+        """From the cells that can be read one way only: this column's, else the others', else training's."""
         if self._config.decimal:
             return "." if self._config.decimal == "point" else ","
         if own := self._telling_marks(self.column(name)):
@@ -85,8 +89,7 @@ class Table:
         doubt = next(((v, place) for v, place in pairs if len(set(readings(v).values())) > 1), None)
         if doubt is None:
             return "."
-        numeric = (column for other, column in self.columns.items() if self.holds_numbers(other))
-        others = {mark for column in numeric for mark in self._telling_marks(column)}
+        others = self.decimal_marks() or set(self.marks_in_training)
         if not others and "." in doubt[0] and self._plain_points:
             return "."
         if len(others) != 1:
@@ -97,6 +100,10 @@ class Table:
             )
         return others.pop()
 
+    def decimal_marks(self) -> set[str]:
+        numeric = (column for name, column in self.columns.items() if self.holds_numbers(name))
+        return {mark for column in numeric for mark in self._telling_marks(column)}
+
     @staticmethod
     def _telling_marks(column: list[Any]) -> Counter[str]:
         found = (readings(value) for value in column if isinstance(value, str))
@@ -106,9 +113,27 @@ class Table:
         """The empty text where the value is missing."""
         return ["" if value is None else _category(value) for value in self.column(name)]
 
+    def categories(self, name: str) -> list[str]:
+        return [_folded(text) for text in self.texts(name)]
+
+    def first_variant(self, name: str) -> str | None:
+        """Names the first cell that differs from an earlier one only in letter case, letter width or a full stop."""
+        spellings: dict[str, str] = {}
+        for text, place in zip(self.texts(name), self.places, strict=True):
+            if (earlier := spellings.setdefault(_folded(text), text)) != text:
+                return f"{place}: {name!r} has both {text!r} and {earlier!r}"
+        return None
+
+
+@lru_cache(maxsize=1 << 16)
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".") or text
+
 
 def _category(value: Any) -> str:
     text = label_text(value)
+    if whole := _WHOLE_NUMBER.fullmatch(text):  # pandas writes 1.0 for 1 in a column that has a gap
+        return whole[1]
     return text.lower() if text.lower() in ("true", "false") else text
 
 
@@ -118,11 +143,12 @@ class Features:
 
     numbers: dict[str, dict[str, Any]]
     categories: dict[str, list[str]]
+    decimal_marks: list[str]
 
     @staticmethod
     def fit(table: Table, rows: np.ndarray, label: str, config: TabularConfig) -> "Features":
         ignored, forced = _named(table, "--ignore", config.ignore), _named(table, "--categorical", config.categorical)
-        features = Features({}, {})
+        features = Features({}, {}, sorted(table.decimal_marks()))
         # In the order of their names, so that the order in the file does not matter.
         for name in sorted(table.columns.keys() - ignored - {label}, key=column_key):
             if any(isinstance(value, list | dict | bytes) for value in table.columns[name]):
@@ -130,7 +156,9 @@ class Features:
             elif name not in forced and table.holds_numbers(name):
                 reason = features._fit_numbers(name, table.numbers(name), rows)
             else:
-                reason = features._fit_categories(name, table.texts(name), rows, name in forced)
+                reason = features._fit_categories(name, table.categories(name), rows, name in forced)
+                if not reason and (variant := table.first_variant(name)):
+                    warn(f"{variant}. Such spellings are taken for one category; rename one to keep them apart")
             if reason:
                 say(f"column {name!r} is left out: {reason}")
         if not features.numbers and not features.categories:
@@ -169,14 +197,19 @@ class Features:
     def encode(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """Standardised numbers, with a flag beside those that had gaps in training; and category ids, 0 if unseen."""
         numbers, ids, first = [], [], 1
+        table.marks_in_training = self.decimal_marks
         for name, fitted in self.numbers.items():
             values = table.numbers(name)
             numbers.append(np.nan_to_num((values - fitted["mean"]) / fitted["std"]))
             numbers += [np.isnan(values)] * fitted["gaps"]
         for name, known in self.categories.items():
             numbering = {value: number for number, value in enumerate(known, first)}
-            ids.append([numbering.get(text, 0) for text in table.texts(name)])
+            ids.append([numbering.get(text, 0) for text in table.categories(name)])
             first += len(known)
+            if unseen := ids[-1].count(0):
+                row = ids[-1].index(0)
+                example = f"{table.texts(name)[row]!r} in {table.places[row]}"
+                say(f"column {name!r}: {unseen:,} value(s) were not in training and add nothing, such as {example}")
         rows = len(table.places)
         return (
             np.array(numbers, np.float32).reshape(len(numbers), rows).T.copy(),

@@ -13,19 +13,16 @@ from accelerate import Accelerator
 from PIL.Image import Image
 from torch import nn
 
-from trainer.backends.accelerator import make_backend
+from trainer.backends.accelerator import abandon_process_group, make_backend
 from trainer.backends.launcher import command_line, restart_count
 from trainer.backends.ranks import Ranks
 from trainer.backends.tuning import is_compiled
-from trainer.checkpoint import store
-from trainer.checkpoint.export import checkpoint_weights, read_model, write_model
-from trainer.checkpoint.manifest import folder_name
-from trainer.checkpoint.reader import Checkpoint
+from trainer.checkpoint.export import read_model
 from trainer.config import Config
 from trainer.data.batches import Batches, ValidationBatches
-from trainer.errors import InputError, Stopped, TrainerError
+from trainer.errors import InputError, Stopped
 from trainer.evaluate import evaluate, evaluation_mode
-from trainer.messages import say, tallies, warn
+from trainer.messages import say, tallies
 from trainer.report.console import figures
 from trainer.report.flops import counting_flops
 from trainer.report.metrics import latest, read_metrics
@@ -34,10 +31,11 @@ from trainer.report.speed import Speed
 from trainer.report.trackers import require_trackers
 from trainer.run.best import Best
 from trainer.run.failures import explain
+from trainer.run.final_model import write_final_model
 from trainer.run.folder import RunFolder
 from trainer.run.guard import Guard
 from trainer.run.ledger import Entry, Ledger
-from trainer.run.saving import Saver
+from trainer.run.saving import Saver, checkpoint_to_resume
 from trainer.run.setup import announce, launch_facts, set_up_everywhere
 from trainer.run.stopping import StopRequests
 from trainer.run.warm_start import warm_start
@@ -73,6 +71,8 @@ class Run:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is not None and not isinstance(error, Stopped):
+            abandon_process_group()
         # Explained first: clearing up after a full disk fails again, and that must not hide the cause.
         explained = explain(error, self.config) if error is not None else None
         with suppress(OSError) if error is not None else nullcontext(), self._cleanup:
@@ -137,11 +137,14 @@ class Run:
         parts = {"data": self.batches, "ledger": self._ledger, "best": self._best}
         saver = self._saver = Saver(folder, config, backend, ranks, self.task.save_frozen, parts, extras)
         self._was_finished = ranks.on_main(lambda: folder.is_finished(config.steps, config.patience))
+        if self._was_finished and self._changes:
+            changed = ", ".join(change["setting"] for change in self._changes)
+            raise InputError(f"the run has finished, so a change to {changed} can have no effect. Also raise --steps")
         if self._was_finished:
             self._step = ranks.on_main(folder.summary)["run_step"]  # type: ignore[index]
             return self._step
 
-        checkpoint = self._checkpoint_to_resume()
+        checkpoint = checkpoint_to_resume(folder, config, ranks)
         saver.restore(checkpoint)
         step = self._step = saver.saved_step
         self._first_step = step + 1
@@ -156,23 +159,6 @@ class Run:
         counted = self.task.flops is None and not is_compiled(self._accelerator)  # hooks would be compiled in
         self._flop_counts = self._flop_counter.enter_context(counting_flops(self.task.model)) if counted else []
         return step
-
-    def _checkpoint_to_resume(self) -> Checkpoint | None:
-        folder = self._folder
-        path = store.newest_sound(folder.checkpoints, self._ranks)
-        if path is None:
-            if self._ranks.on_main(folder.has_progress):
-                raise InputError(
-                    f"the run in {folder.path} had checkpoints, and none is left. Nothing was changed. "
-                    "Put one back, or start anew with another --out"
-                )
-            return None
-        checkpoint = Checkpoint(path)
-        if checkpoint.state["step"] > (self.config.steps or 0):
-            raise InputError(
-                f"the run is at step {checkpoint.state['step']}, past --steps {self.config.steps}. Raise it"
-            )
-        return checkpoint
 
     def _begin_reporting(self, evaluation_owed: bool) -> None:
         folder, launch = self._folder, launch_facts(self._accelerator, self._backend.describe())
@@ -239,6 +225,8 @@ class Run:
         if self._validation:
             self._best.require_metric(entry.names)
         self._flop_counter.close()
+        if self._saver is not None:  # state that cannot be saved is refused now, and not at the first save
+            self._saver.state.capture({})
         if self._flop_counts and entry.count and self._speed.flops is None:
             self._speed.flops = sum(self._flop_counts) * self._ranks.size / entry.count
 
@@ -272,7 +260,7 @@ class Run:
                 return {}
             seed_globals(derive(self.config.seed, "preview"), device)
             shows = self.task.preview is not None and (self._ranks.is_main or backend.sharded)
-            previews = self.task.preview(model, batches.first) if shows and self.task.preview else {}
+            previews = self.task.preview(model, batches.first()) if shows and self.task.preview else {}
         tagged = {f"val/{name}": value for name, value in scores.items()}
         self._report(step, tagged | dict(previews))
         self.wants_save |= self._best.update(step, tagged)
@@ -307,7 +295,9 @@ class Run:
             self._save_and_wait(step)
             if self._reporter:
                 self._reporter.console.close()
-            self._export(step)
+            if totals := self._ledger.totals() + self.batches.counts():
+                say(f"in all: {tallies(totals)}")
+            write_final_model(folder, self.config, ranks, step, self._best)
         summary: Any = ranks.on_main(folder.summary)
         if self._was_finished or self.config.ema or summary["step"] != step:
             self._saver.state.set_weights(read_model(folder.model))
@@ -315,36 +305,3 @@ class Run:
         scores = figures(summary["validation"], "val/")
         say(f"the model of step {summary['step']} is in {folder.model}" + f"  ({scores})" * bool(scores))
         return Result(self.task.model, metrics, step, folder.path)
-
-    def _export(self, step: int) -> None:
-        folder, best = self._folder, self._best
-        chosen = best.step if self.config.patience is not None and best.step is not None else step
-        path = folder.checkpoints / folder_name(chosen)
-        if chosen != step and (damage := store.shared_damage(path, self._ranks)):
-            warn(f"the best checkpoint, {path}, cannot be used ({damage}), so the model is that of the last step")
-            chosen, path = step, folder.checkpoints / folder_name(step)
-        if best.out_of_patience:
-            say(f"stopped early at step {step}: no new best in {self.config.patience} evaluation(s)")
-        if totals := self._ledger.totals() + self.batches.counts():
-            say(f"in all: {tallies(totals)}")
-
-        def write() -> None:
-            assert self._saver is not None
-            self._saver.prune(best.step)
-            scores = latest(read_metrics(folder.path), chosen).items()
-            summary = {
-                "step": chosen,
-                "run_step": step,
-                "stopped_after_patience": self.config.patience if best.out_of_patience else None,
-                "validation": {tag: v for tag, v in scores if tag.startswith("val/") and math.isfinite(v)},
-            }
-            try:
-                write_model(checkpoint_weights(Checkpoint(path)), folder.assets, folder.model, summary)
-            except OSError as error:
-                raise TrainerError(
-                    f"cannot write {folder.model}: {error.strerror or error}. The last checkpoint is sound; "
-                    "mend the disk and give the same command"
-                ) from error
-            folder.stop_file.unlink(missing_ok=True)
-
-        self._ranks.on_main(write)

@@ -20,6 +20,21 @@ from trainer.run.folder import RunFolder
 from trainer.seeding import global_state, set_global_state
 
 
+def checkpoint_to_resume(folder: RunFolder, config: Config, ranks: Ranks) -> Checkpoint | None:
+    path = store.newest_sound(folder.checkpoints, ranks)
+    if path is None:
+        if ranks.on_main(folder.has_progress):
+            raise InputError(
+                f"the run in {folder.path} had checkpoints, and none is left. Nothing was changed. "
+                "Put one back, or start anew with another --out"
+            )
+        return None
+    checkpoint = Checkpoint(path)
+    if (step := checkpoint.state["step"]) > (config.steps or 0):
+        raise InputError(f"the run is at step {step}, past --steps {config.steps}. Raise it")
+    return checkpoint
+
+
 class Saver:
     def __init__(
         self,
@@ -89,7 +104,4 @@ class Saver:
     def _after_publishing(self, best_step: int | None) -> None:
         self._folder.saved_mark.touch()
         disk.flush(self._folder.path / METRICS)
-        self.prune(best_step)
-
-    def prune(self, best_step: int | None) -> None:
         store.prune(self._folder.checkpoints, self._config.keep, best_step)

@@ -33,18 +33,31 @@ def weights_at(path: Path) -> dict[str, Tensor]:
     raise InputError(f"{path} holds no trained weights. Give a run folder with a checkpoint, or an exported model")
 
 
+def with_new_head(model: nn.Module) -> nn.Module:
+    """Marks the last layer as one for other classes, which its shape cannot show if there are as many."""
+    vars(model)["_has_new_head"] = True
+    return model
+
+
 @torch.no_grad()
 def warm_start(model: nn.Module, path: Path, save_frozen: bool) -> None:
     """Only the last layer may differ, in its number of outputs: new classes get a new head."""
     weights, ours = weights_at(path), model.state_dict()
     needed = {name for name, p in model.named_parameters() if save_frozen or p.requires_grad}
     refuse_other_names(needed | (weights.keys() & ours.keys()), weights, f"--init-from {path}")
+    left_out = dict(model.named_parameters()).keys() - needed
     head = list(dict(model.named_parameters()))[-1].rpartition(".")[0]
     for name, value in weights.items():
-        if value.shape == ours[name].shape:
+        same, in_head = value.shape == ours[name].shape, name.rpartition(".")[0] == head
+        if in_head and value.shape[1:] == ours[name].shape[1:] and (not same or "_has_new_head" in vars(model)):
+            say(f"{name} starts anew: its outputs are not those of {path}")
+        elif same and name in left_out and not torch.equal(ours[name], value):
+            raise InputError(
+                f"--init-from {path} would change the frozen {name}, which save_frozen=False leaves out of "
+                "checkpoints, so a resume would lose it. Load those weights in `build`, or set save_frozen=True"
+            )
+        elif same:
             ours[name].copy_(value)
-        elif name.rpartition(".")[0] == head and value.shape[1:] == ours[name].shape[1:]:
-            say(f"{name} starts anew: it has {len(ours[name])} outputs here and {len(value)} in {path}")
         else:
             raise InputError(
                 f"--init-from {path} is of another model: {name} has the shape {list(value.shape)} there and "

@@ -7,7 +7,7 @@ import lzma
 import os
 import shutil
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,7 +45,7 @@ def format_of(name: str) -> str | None:
 class File:
     location: str
     shown_as: str | None = None
-    """For a downloaded copy, where it came from."""
+    """For a copy in the cache, where it came from."""
 
     def __str__(self) -> str:
         return self.shown_as or (self.location if self.is_local else remote.shown(self.location))
@@ -144,11 +144,17 @@ class File:
             return bytes(content.read(size))
 
     def downloaded(self) -> "File":
-        def download(folder: Path) -> None:
-            with self.open_raw() as source, (folder / "file").open("wb") as copy:
+        return self if self.is_local else self._copied("download", self.open_raw)
+
+    def unpacked(self) -> "File":
+        return self._copied("unpacked", self.open)
+
+    def _copied(self, kind: str, opener: Callable[[], Any]) -> "File":
+        def fill(folder: Path) -> None:
+            with (folder / "file").open("wb") as copy, opener() as source:
                 shutil.copyfileobj(source, copy, 1 << 20)
 
-        return self if self.is_local else File(str(cached("download", self.identity, download) / "file"), str(self))
+        return File(str(cached(kind, self.identity, fill) / "file"), str(self))
 
 
 def _only_member(file: File, raw: Any) -> Any:

@@ -1,6 +1,7 @@
 """Any usual image file as upright 8-bit RGB."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,12 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _ORIENTATION = 0x0112
 
 
-def image_reference(value: Any, source: File) -> bytes | File | None:
+def image_reference(value: Any, data_file: Callable[[], File]) -> bytes | File | None:
     """A row's image as its bytes or its file. A path is relative to the data file; remote data cannot name one."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
-    if isinstance(value, str) and source.is_local and source.shown_as is None and "://" not in value:
-        return File(str(Path(source.location).parent / value))
+    if isinstance(value, str) and "://" not in value and "://" not in str(listing := data_file()):
+        return File(str(Path(str(listing)).parent / value))
     return value if isinstance(value, bytes | File) else None
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from trainer.checkpoint.disk import read_json
 from trainer.errors import InputError, suggestion
@@ -36,7 +36,7 @@ class Located:
 def locate(where: str, subset: str | None, want_images: bool) -> Located:
     path = Path(os.path.expanduser(where))
     if "://" in where:
-        located = Located({"train": _remote_files(where)})
+        located = _remote(where)
     elif path.is_dir():
         located = _saved_dataset(path) or _sort_out(walk(path), path, want_images)
     elif path.exists():
@@ -96,20 +96,25 @@ def _sort_out(paths: list[Path], root: Path, want_images: bool, any_name: bool =
     holds_images = weights.keys() & {"parquet", "arrow", "webdataset"}
     main = "image" if "image" in weights and not holds_images else weights.most_common(1)[0][0]
     used = [path for path in paths if formats[path] == main]
-    located = _image_folder(used, root) if main == "image" else _by_split(used, root)
+    located = (
+        _image_folder(used, root)
+        if main == "image"
+        else _by_split({File(str(path)): path.relative_to(root).parts for path in used})
+    )
     taken = {file.location for files in located.splits.values() for file in files}
     if left := [str(path.relative_to(root)) for path in paths if str(path) not in taken]:
         say(f"left out of {root}: {listing(left, 3)}")
     return located
 
 
-def _by_split(paths: list[Path], root: Path) -> Located:
+def _by_split(files: dict[File, tuple[str, ...]]) -> Located:
+    """`files` has the parts of each one's path below the folder that was given."""
     splits: dict[str, list[File]] = {}
-    for path in paths:
-        *folders, name = (part.lower() for part in path.relative_to(root).parts)
+    for file, parts in files.items():
+        *folders, name = (part.lower() for part in parts)
         in_name = _SPLIT_IN_NAME.search(name)
         word = next((folder for folder in folders if folder in _SPLIT_WORDS), in_name[1] if in_name else None)
-        splits.setdefault(_SPLIT_WORDS.get(word or "", ""), []).append(File(str(path)))
+        splits.setdefault(_SPLIT_WORDS.get(word or "", ""), []).append(file)
     unnamed = splits.pop("", [])
     if "train" not in splits and unnamed:
         splits["train"] = unnamed
@@ -119,18 +124,23 @@ def _by_split(paths: list[Path], root: Path) -> Located:
 def _image_folder(paths: list[Path], root: Path) -> Located:
     parts = {path: path.relative_to(root).parts for path in paths}
     # `train` is a split only when it holds class folders and its siblings are splits too: it may be a class of vehicle.
-    tops = {part[0].lower() for part in parts.values() if len(part) > 2}
-    flat = {part[0].lower() for part in parts.values() if len(part) == 2}
-    has_splits = bool(tops & {"train", "training"}) and flat <= _SPLIT_WORDS.keys()
+    tops = {_split_in(part[0]) for part in parts.values() if len(part) > 2}
+    flat = {_split_in(part[0]) for part in parts.values() if len(part) == 2}
+    has_splits = ("train" in tops or (bool(tops) and None not in tops)) and None not in flat
     located = Located({})
     for path, part in parts.items():
-        split = _SPLIT_WORDS.get(part[0].lower()) if has_splits else "train"
+        split = _split_in(part[0]) if has_splits else "train"
         if split and len(inner := part[has_splits:]) > 1:
             located.splits.setdefault(split, []).append(file := File(str(path)))
             located.folder_classes[file] = inner[0]
     if not located.splits:
         raise InputError(f"the images in {root} are not in class folders. Lay them out as {root}/CLASS/picture.jpg")
     return located
+
+
+def _split_in(folder: str) -> str | None:
+    """Such as `Train`, `seg_test` or `training set`."""
+    return next((_SPLIT_WORDS[word] for word in re.findall("[a-z]+", folder.lower()) if word in _SPLIT_WORDS), None)
 
 
 def _saved_dataset(root: Path) -> Located | None:
@@ -155,12 +165,13 @@ def split_name(word: str) -> str:
     return _SPLIT_WORDS.get(word.lower(), word)
 
 
-def _remote_files(url: str) -> list[File]:
+def _remote(url: str) -> Located:
     if numbered := re.fullmatch(r"(.*)\{(\d+)\.\.(\d+)\}(.*)", url):  # shard-{000..009}.tar
         before, first, last, after = numbered.groups()
-        return [File(f"{before}{number:0{len(first)}d}{after}") for number in range(int(first), int(last) + 1)]
+        numbers = range(int(first), int(last) + 1)
+        return Located({"train": [File(f"{before}{number:0{len(first)}d}{after}") for number in numbers]})
     if url.startswith(("http://", "https://")):
-        return [File(url)]
+        return Located({"train": [File(url)]})
     import fsspec
 
     try:
@@ -168,9 +179,16 @@ def _remote_files(url: str) -> list[File]:
         paths = system.glob(pattern) if glob.has_magic(pattern) else system.find(pattern)
     except (OSError, ImportError, ValueError) as error:
         raise InputError(f"cannot list {url}: {error}") from error
-    if not (files := [File(system.unstrip_protocol(path)) for path in sorted(paths) if format_of(path)]):
+    above = len(_before_magic(PurePosixPath(pattern, "*").parts))
+    usable = (PurePosixPath(path) for path in sorted(paths) if format_of(path) not in (None, "image"))
+    files = {
+        File(system.unstrip_protocol(str(path))): path.parts[above:] or ("",)
+        for path in usable
+        if not _is_system(path.name) and not _NOT_DATA.fullmatch(path.name.lower())
+    }
+    if not files:
         raise InputError(f"{url} holds no data file. Check the address")
-    return files
+    return _by_split(files)
 
 
 def _hub_dataset(name: str, subset: str | None) -> Located:

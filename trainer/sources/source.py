@@ -16,7 +16,7 @@ from trainer.sources.encoding import SAMPLE_BYTES, Span, detect_encoding
 from trainer.sources.files import File, files_fingerprint, format_of
 from trainer.sources.locate import Located, locate, split_name
 from trainer.sources.options import DataConfig
-from trainer.sources.rows import Row
+from trainer.sources.rows import WHERE, Row
 
 UNIT_BYTES = 4 << 20
 _IMAGES_A_UNIT = 256
@@ -74,6 +74,17 @@ class Source:
         schema = getattr(self.units[0], "schema", None) if self.units else None
         return (binary.class_names_in(schema()) if schema else {}) or self._card_names
 
+    def file_of(self, row: Row) -> File:
+        """A row's place is its file's name, then a line or a row after a comma."""
+        name = row[WHERE]
+        while name and name not in self._by_name:
+            name = name.rpartition(", ")[0]
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, File]:
+        return {str(file): file for file in self.files}
+
     def rows(self, counts: Counter[str]) -> Iterator[Row]:
         return good_rows((row for unit in self.units for row in unit.rows()), self._config.skip_bad_rows, counts)
 
@@ -99,6 +110,8 @@ class Source:
         self._detected[kind] = None
         if kind == "image":
             raise InputError(f"{file} is one image. Give a folder that holds a folder of images for each class")
+        if kind != "webdataset" and file.compression:  # these are not read from front to back
+            file = file.unpacked()
         makers: dict[str, Any] = {"arrow": binary.ArrowFile, "webdataset": binary.Tar, "xlsx": tables.Workbook}
         return binary.row_groups(file) if kind == "parquet" else [makers[kind](file)]
 

@@ -6,7 +6,7 @@ import itertools
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,8 @@ class Csv:
 
     def _cells(self) -> Iterator[Cells | BadRecord]:
         span, size = self.span, 0
-        flaws: list[str] = []
+        taken: list[str] = []
+        well_quoted = _well_quoted(self.separator)
 
         def lines() -> Iterator[str]:
             nonlocal size
@@ -64,7 +65,7 @@ class Csv:
                     raise csv.Error(f"the row is longer than the limit of {limits.RECORD_CHARACTERS:,} characters")
                 if line.count(self.separator) > limits.COLUMNS and '"' not in line:
                     raise csv.Error(f"the row has more than the limit of {limits.COLUMNS:,} columns")
-                flaws.extend(filter(None, [span.flaw(line)]))
+                taken.append(line)
                 yield line
             yield _END  # it ends up inside a cell only if a quote was left open
 
@@ -72,17 +73,29 @@ class Csv:
         reader, line = csv.reader(lines(), delimiter=self.separator, skipinitialspace=True), 1
         try:
             for cells in reader:
+                written = "".join(taken)
                 if cells and _END in cells[-1]:
                     if cells != [_END]:
                         raise csv.Error("a quote opens here and is never closed")
-                elif flaws:
-                    yield BadRecord(f"{span.where(line)}: {flaws[0]}")
+                elif flaw := span.flaw(written):
+                    yield BadRecord(f"{span.where(line)}: {flaw}")
+                elif '"' in written and not well_quoted(written):
+                    if len(taken) > 1:
+                        raise csv.Error("a stray quote opens here and takes in the rows below")
+                    # A quote that does not enclose its cell is part of the text.
+                    yield span.where(line), [tidy(text) for text in written.split(self.separator)]
                 elif not (line == 1 and cells and cells[0].lower().startswith("sep=")):
                     yield span.where(line), [_unwrapped(tidy(text)) for text in cells]
                 line, size = reader.line_num + 1, 0
-                flaws.clear()
+                taken.clear()
         except csv.Error as error:
             raise InputError(f"{span.where(line)}: {error}. Mend that row") from error
+
+
+def _well_quoted(separator: str) -> Callable[[str], Any]:
+    mark = re.escape(separator)
+    cell = rf'(?: *+"(?:[^"]++|"")*+"(?:(?!{mark})\s)*+|(?! *")[^{mark}]*+)'
+    return re.compile(rf"{cell}(?:{mark}{cell})*+").fullmatch
 
 
 def _unwrapped(text: str) -> str:
@@ -165,17 +178,15 @@ def _records(rows: Iterable[Cells | BadRecord], file: File) -> Iterator[Any]:
 
 def _header_position(sample: list[Cells | BadRecord]) -> int:
     """The first row that is as wide as the table. Titles and notes above it are narrower."""
-    filled = {
-        at: _filled(row[1])
-        for at, row in enumerate(sample)
-        if not isinstance(row, BadRecord) and not (str(row[1][0]).startswith("# ") and at < len(sample) - 1)
-    }
+    filled = {at: _filled(row[1]) for at, row in enumerate(sample) if not isinstance(row, BadRecord)}
     if not filled:
-        raise next((row.refusal() for row in sample if isinstance(row, BadRecord)), InputError("only comments"))
+        raise next(row.refusal() for row in sample if isinstance(row, BadRecord))
     usual = Counter(map(len, filled.values())).most_common(1)[0][0]
     for at, cells in filled.items():
-        # pandas leaves the name of its index column empty.
-        if len(cells) >= usual or (len(cells) == usual - 1 > 0 and cells == list(range(1, usual))):
+        is_comment = len(cells) != usual and str(sample[at][1][0]).startswith("#")  # type: ignore[index]
+        # pandas leaves the names of its index columns empty.
+        after_an_index = cells == list(range(usual - len(cells), usual)) and 2 * len(cells) >= usual
+        if (len(cells) >= usual or after_an_index) and not is_comment:
             if bad := next((row for row in sample[:at] if isinstance(row, BadRecord)), None):
                 raise InputError(f"{bad}. Mend the file's first rows")
             return at

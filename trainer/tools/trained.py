@@ -28,6 +28,7 @@ from trainer.recipes.saved import RECIPE, read_recipe, write_recipe
 from trainer.report.metrics import best_record, read_metrics
 from trainer.run.folder import RunFolder
 from trainer.run.warm_start import open_checkpoint
+from trainer.sources.options import DataConfig
 
 
 def load(run: str | os.PathLike[str], checkpoint: str | int | None = None) -> "Trained":
@@ -97,16 +98,23 @@ class Trained:
         config = self._config({})
         return self._with_weights(recipe_module(config._recipe).make_model(config, self._assets))
 
-    def predict(self, *inputs: Any, **sampling: Any) -> list[dict[str, Any]]:
+    def predict(
+        self, *inputs: Any, encoding: str | None = None, separator: str | None = None, **sampling: Any
+    ) -> list[dict[str, Any]]:
         """Images (files, folders, PIL), tables (files, dicts) or prompts; see `trainer predict` for `sampling`."""
-        config, options = self._config({}), Sampling(**sampling)
+        config, options = self._config({"encoding": encoding, "separator": separator}), Sampling(**sampling)
+        DataConfig.validate(config)
         model = self.model
         with torch.inference_mode():
             return list(recipe_module(config._recipe).predict(model, config, self._assets, inputs, options))
 
-    def evaluate(self, data: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, data: str | os.PathLike[str] | None = None, *, encoding: str | None = None, separator: str | None = None
+    ) -> dict[str, Any]:
         """Figures on `data`, by default the run's own validation data. Classifiers also get them by class."""
         config = self._own_validation() if data is None else self._other_validation(os.fspath(data))
+        config = replace(config, encoding=encoding or config.encoding, separator=separator or config.separator)
+        DataConfig.validate(config)
         task = recipe_module(config._recipe).build(config, self._assets)
         model, validation = self._with_weights(task.model), open_data(task)[1]
         assert validation is not None
