@@ -26,8 +26,8 @@ from trainer.report.speed import compiled_graphs
 
 
 def tokens():
-    """No two rows start alike, which would ask for two answers to one question."""
-    return (torch.cat([torch.arange(4)[:, None], torch.randint(11, (4, 7))], 1),)
+    """Each row starts with a token of its own, so that no two answers are asked to one question."""
+    return (torch.cat([torch.arange(4)[:, None], torch.randint(4, 11, (4, 7))], 1),)
 
 
 MODELS = {
@@ -353,10 +353,11 @@ def test_an_optimizer_that_ignores_the_rate_gets_a_warning(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("own", ["none", "tf32", "ieee"])
-def test_tf32_is_turned_on_unless_the_user_has_chosen(own, monkeypatch):
+def test_tf32_is_turned_on_unless_the_user_has_chosen(own):
     from trainer.backends.tuning import _tf32
 
-    monkeypatch.setattr(matmul := torch.backends.cuda.matmul, "fp32_precision", own)
+    (matmul := torch.backends.cuda.matmul).fp32_precision = own
     with _tf32():
         assert matmul.fp32_precision == ("ieee" if own == "ieee" else "tf32")
     assert matmul.fp32_precision == own
+    matmul.fp32_precision = "none"

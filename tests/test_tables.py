@@ -231,8 +231,8 @@ def test_new_rows_are_read_as_the_training_rows_were(tmp_path, capsys):
     words = ["--data", table_file(tmp_path / "a.tsv", rows, "\t"), "--label", "kind", "--steps", 30]
     cli("train", "tabular", *words, "--categorical", "grade", "--out", tmp_path / "run")
     model = trainer.load(tmp_path / "run")
-    new = table_file(tmp_path / "b.csv", [rows[0][1:], ["8.500", "1", "2.0"]], ":")
-    expected = model.predict({"price": 8500, "share": 1, "grade": 2})[0]["probabilities"]
+    new = table_file(tmp_path / "b.csv", [rows[0][1:], ["8.500", "1", "2"]], ":")
+    expected = model.predict({"price": 8500, "share": 1, "grade": "2.0"})[0]["probabilities"]
     assert model.predict(new, separator=":")[0]["probabilities"] == expected
     model.predict({"price": 8, "share": 1, "grade": 3})
     assert capsys.readouterr().out.count("were not in training") == 1

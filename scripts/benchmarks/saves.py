@@ -17,11 +17,11 @@ def _stalls(background: bool) -> Figures:
     stalls, save = [], trainer.Run.save
 
     def timed(run: trainer.Run, step: int) -> None:
+        # In real training minutes pass before each save, so none waits for earlier background work.
+        run._saver.writer.wait()  # type: ignore[union-attr]
         began = time.perf_counter()
         save(run, step)
         stalls.append(1000 * (time.perf_counter() - began))
-        # In real training minutes pass between saves, so none waits for the one before.
-        run._saver.writer.wait()  # type: ignore[union-attr]
 
     model = nn.Sequential(*(nn.Linear(2000, 2000, bias=False) for _ in range(25)))
     task = trainer.Task(model=model, train_data=torch.randn(4, 2000), loss=lambda m, batch: {"loss": m(batch).sum()})

@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +58,7 @@ class Writer:
         self.wait()
         layout = self._copy(snapshot.pieces)
         texts = json.dumps(snapshot.state, indent=1), json.dumps(snapshot.rank_state)
-        arguments = (snapshot.step, layout, texts, snapshot.must_be_finite, published)
-        self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
-        self._thread.start()
+        self._in_background(partial(self._write, snapshot.step, layout, texts, snapshot.must_be_finite, published))
 
     def raise_if_failed(self) -> None:
         if (error := self._error) is not None:
@@ -75,31 +74,53 @@ class Writer:
         """A write that is still under way will not be published."""
         self._abandoned = True
 
-    def _copy(self, pieces: dict[str, Piece]) -> dict[str, Any]:
-        """Into buffers that are kept between saves: touching new memory costs several times the copy."""
-        loads = [0] * self._ranks.size
-        layout, copies, devices = {}, {}, set()
+    def reserve(self, pieces: dict[str, Piece]) -> None:
+        """Get the buffers ready in the background: touching new memory takes many times as long as the copy."""
+        share = self._share(pieces)
+
+        def touch() -> None:
+            for name, piece in share.items():
+                if piece.data.is_cpu and piece.data.numel():
+                    self._buffer(name, piece.data).view(-1).view(torch.uint8).numpy().fill(0)
+
+        self._in_background(touch)
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        self.wait()
+        self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def _share(self, pieces: dict[str, Piece]) -> dict[str, Piece]:
+        """What this process writes."""
+        loads, share = [0] * self._ranks.size, {}
         for name, piece in pieces.items():
-            data = piece.data
             if piece.start is None:  # everyone has it, so the least loaded process writes it
                 writer = loads.index(min(loads))
-                loads[writer] += data.numel()
-                if writer != self._ranks.rank:
-                    continue
-            elif tuple(data.shape) != piece.shape:
-                if data.numel() == 0:
-                    continue
-                layout[name] = {"shape": piece.shape, "start": piece.start}
-            copy = self._copies.get(name)
-            if copy is None or copy.shape != data.shape or copy.dtype != data.dtype:
-                copy = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
-            copies[name] = copy.copy_(data, non_blocking=data.is_cuda)
-            devices.add(data.device)
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-        self._copies = copies
-        return layout
+                loads[writer] += piece.data.numel()
+                if writer == self._ranks.rank:
+                    share[name] = piece
+            elif piece.data.numel() or piece.data.shape == piece.shape:
+                share[name] = piece
+        return share
+
+    def _buffer(self, name: str, like: Tensor) -> Tensor:
+        """Kept between saves."""
+        buffer = self._copies.get(name)
+        if buffer is None or buffer.shape != like.shape or buffer.dtype != like.dtype:
+            buffer = self._copies[name] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+        return buffer
+
+    def _copy(self, pieces: dict[str, Piece]) -> dict[str, Any]:
+        """Returns where each partial tensor belongs."""
+        share = self._share(pieces)
+        self._copies = {
+            name: self._buffer(name, piece.data).copy_(piece.data, non_blocking=piece.data.is_cuda)
+            for name, piece in share.items()
+        }
+        for device in {piece.data.device for piece in share.values() if piece.data.is_cuda}:
+            torch.cuda.synchronize(device)
+        parts = {name: piece for name, piece in share.items() if piece.data.shape != piece.shape}
+        return {name: {"shape": piece.shape, "start": piece.start} for name, piece in parts.items()}
 
     def _write(
         self, step: int, layout: dict[str, Any], texts: tuple[str, str], finite: set[str], published: Callable[[], None]

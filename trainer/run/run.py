@@ -225,8 +225,8 @@ class Run:
         if self._validation:
             self._best.require_metric(entry.names)
         self._flop_counter.close()
-        if self._saver is not None:  # state that cannot be saved is refused now, and not at the first save
-            self._saver.state.capture({})
+        if self._saver is not None:
+            self._saver.get_ready()
         if self._flop_counts and entry.count and self._speed.flops is None:
             self._speed.flops = sum(self._flop_counts) * self._ranks.size / entry.count
 

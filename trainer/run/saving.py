@@ -75,6 +75,10 @@ class Saver:
             if own := checkpoint.rank_state(self._ranks.rank):
                 set_global_state(own["rng"], self._backend.accelerator.device)
 
+    def get_ready(self) -> None:
+        """Once the optimizer has its state. What cannot be saved is refused now, and not at the first save."""
+        self.writer.reserve(self.state.capture({})[0])
+
     def is_overdue(self) -> bool:
         return 0 < self._config.save_minutes * 60 <= time.monotonic() - self._saved_at
 
