@@ -7,6 +7,7 @@ and in two. They are forked from a process that has already imported torch, so t
 import argparse
 import functools
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -31,7 +32,7 @@ PHASES = {
     "evaluation": [("trainer.run.run", "Run.evaluate")],
     "saving": [("trainer.checkpoint.writer", "Writer._write")],
     "pruning": [("trainer.checkpoint.store", "prune")],
-    "export": [("trainer.run.run", "write_model")],
+    "export": [("trainer.run.run", "write_final_model")],
 }
 BY_THE_CLOCK = "by the clock"
 
@@ -52,6 +53,7 @@ def rank_main(config: LMConfig, rank: int, ranks: int, port: int, plan: Plan | N
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
     multiprocessing.set_start_method("fork", force=True)
+    os.register_at_fork(after_in_child=lambda: sys.setprofile(None))  # loader workers are not the target
     calls: Counter[str] = Counter()
 
     def watched(work: Callable[..., Any], phase: str) -> Callable[..., Any]:
@@ -117,6 +119,7 @@ def outcome(folder: Path) -> tuple[Any, ...]:
     weights = {name: value.tobytes() for name, value in load_file(folder / "model" / "model.safetensors").items()}
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     curves = [{tag: value for tag, value in line.items() if not tag.startswith("perf/")} for line in lines]
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it reports each purge
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     return weights, curves, [[(p.step, p.value) for p in board.Scalars(tag)] for tag in ("train/loss", "val/loss")]
 
