@@ -361,3 +361,12 @@ def test_tf32_is_turned_on_unless_the_user_has_chosen(own):
         assert matmul.fp32_precision == ("ieee" if own == "ieee" else "tf32")
     assert matmul.fp32_precision == own
     matmul.fp32_precision = "none"
+
+
+def test_a_parameter_may_ask_for_its_own_rate(tmp_path):
+    task = regression()
+    task.model.bias.lr_scale = 10
+    before = [parameter.clone() for parameter in task.model.parameters()]
+    trainer.train(task, Config(out=tmp_path, steps=1, lr=0.01, weight_decay=0))
+    moved = [(new - old).abs().max().item() for new, old in zip(task.model.parameters(), before, strict=True)]
+    assert moved == pytest.approx([0.01, 0.1], rel=1e-3)

@@ -51,11 +51,7 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
             warn(f"the task's optimizer peaks at {rates}, and train/lr shows --lr {config.lr:g}. Build it on config.lr")
     else:
         hidden = _hidden_matrices(task.model) if config.optimizer == "muon" else set()
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in trainable if p.ndim >= 2 and p not in hidden], "weight_decay": config.weight_decay},
-            {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        groups = [group for group in groups if group["params"]]
+        groups = _groups([parameter for parameter in trainable if parameter not in hidden], config)
         fused = all(parameter.is_floating_point() for parameter in trainable)
         parts: list[Optimizer] = [torch.optim.AdamW(groups, lr=config.lr, betas=BETAS, fused=fused)] if groups else []
         if hidden:
@@ -66,6 +62,17 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
     for group in optimizer.param_groups:
         group["lr_scale"] = float(group["lr"]) / config.lr
     return optimizer
+
+
+def _groups(parameters: list[nn.Parameter], config: Config) -> list[dict[str, Any]]:
+    """By weight decay, and by the `lr_scale` attribute that a parameter may have."""
+    alike: dict[tuple[bool, float], list[nn.Parameter]] = {}
+    for parameter in parameters:
+        alike.setdefault((parameter.ndim < 2, getattr(parameter, "lr_scale", 1.0)), []).append(parameter)
+    return [
+        {"params": members, "weight_decay": 0.0 if is_vector else config.weight_decay, "lr": config.lr * scale}
+        for (is_vector, scale), members in sorted(alike.items(), key=lambda item: item[0])
+    ]
 
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:

@@ -62,7 +62,7 @@ class ImageConfig(RecipeConfig):
     batch_size: int = 128
     """Examples in a step, over all processes and micro-batches."""
     lr: float | None = None  # type: ignore[assignment]
-    """The peak learning rate; by default 8e-3 from scratch, 1e-4 to 5e-4 pretrained, 3e-3 with a frozen backbone."""
+    """The peak learning rate; by default 8e-3 from scratch, 5e-5 to 5e-4 pretrained, 3e-3 with a frozen backbone."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "linear"
     """After warm-up: cosine to 10%, linear to 0, constant, or constant then linear over the last fifth."""
     weight_decay: float = 0.3

@@ -10,6 +10,8 @@ from trainer.errors import InputError
 from trainer.recipes.configs import ImageConfig
 from trainer.recipes.pretrained import from_pretrained, transformers
 
+_HEAD_RATE = 10.0
+
 
 def load_processor(name: str | Path) -> Any:
     return from_pretrained("AutoImageProcessor", name)
@@ -47,6 +49,8 @@ def for_classes(config: ImageConfig, classes: list[str]) -> nn.Module:
     for head in heads:  # also when the old one had as many classes
         for parameter in head.parameters():
             nn.init.zeros_(parameter)
+            if not config.freeze_backbone:  # at the backbone's careful rate, the head would never catch up
+                parameter.lr_scale = _HEAD_RATE
     for name, parameter in model.named_parameters():
         if name.endswith("mask_token"):  # for pretraining only
             parameter.requires_grad_(False)
@@ -58,7 +62,7 @@ def for_classes(config: ImageConfig, classes: list[str]) -> nn.Module:
 
 def default_lr(model: nn.Module, frozen: bool) -> float:
     """BatchNorm makes a net tolerate a higher rate than a transformer does."""
-    return 3e-3 if frozen else 5e-4 if any(isinstance(module, _NormBase) for module in model.modules()) else 1e-4
+    return 3e-3 if frozen else 5e-4 if any(isinstance(module, _NormBase) for module in model.modules()) else 5e-5
 
 
 def from_saved(folder: Path) -> nn.Module:
