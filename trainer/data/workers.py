@@ -41,8 +41,16 @@ class Workers:
             if self._loader is None:
                 self._loader = self._new_loader()
             results = iter(self._loader)
-        for result in results:
-            yield Loaded(**result), self._feed.tags.popleft()
+        try:
+            for result in results:
+                yield Loaded(**result), self._feed.tags.popleft()
+        except (ConnectionError, EOFError, FileNotFoundError) as error:
+            # torch only looks whether a worker is alive, which one that dies while it hands a batch over still is.
+            for worker in results._workers:
+                worker.join(1)
+                if not worker.is_alive():
+                    raise RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly") from error
+            raise
         if self._feed.error:
             raise self._feed.error
 
