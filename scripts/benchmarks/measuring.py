@@ -1,44 +1,62 @@
-"""Running a measurement in a process of its own, taking turns, and printing the figures."""
+"""Running a measurement in a process of its own, interleaving several, and printing the figures."""
 
 import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import torch
+from functools import partial
+from typing import Any, Self
 
 Figures = dict[str, float]
 
 
-def _serve(work: Callable[[], Any], answer: Any) -> None:
+def _serve(work: Callable[[Any], Any], channel: Any) -> None:
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             os.chdir(scratch)
-            answer.send(work())
+            channel.send(work(channel))
     except Exception:
-        answer.send(RuntimeError(traceback.format_exc()))
+        channel.send(RuntimeError(traceback.format_exc()))
+
+
+class Isolated:
+    """Runs `work(channel)` in a new process, so that it inherits no allocator setting or peak memory of another."""
+
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        context = multiprocessing.get_context("forkserver")
+        self.channel, self._theirs = context.Pipe()
+        self._child = context.Process(target=_serve, args=(work, self._theirs))
+
+    def __enter__(self) -> Self:
+        self._child.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._child.join()
+
+    def answer(self) -> Any:
+        """The next thing that it sends, or its result. None if it was killed."""
+        while self._child.is_alive() and not self.channel.poll(0.5):
+            pass
+        result = self.channel.recv() if self.channel.poll() else None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+def _unheard(work: Callable[[], Any], _channel: Any) -> Any:
+    return work()
 
 
 def isolated(work: Callable[[], Any]) -> Any:
-    """So that no contender inherits another's allocator settings or peak memory. None if the process was killed."""
-    context = multiprocessing.get_context("forkserver")
-    ours, theirs = context.Pipe(duplex=False)
-    (child := context.Process(target=_serve, args=(work, theirs))).start()
-    while child.is_alive() and not ours.poll(0.1):
-        pass
-    result = ours.recv() if ours.poll() else None
-    child.join()
-    if isinstance(result, Exception):
-        raise result
-    return result
+    with Isolated(partial(_unheard, work)) as process:
+        return process.answer()
 
 
 def interleaved(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, list[Figures]]:
@@ -55,6 +73,11 @@ def median(results: Sequence[Figures], key: str) -> float:
     return statistics.median(result[key] for result in results)
 
 
+def ratio(these: Sequence[Figures], those: Sequence[Figures], key: str) -> float:
+    """The median of the rounds' ratios, each of which compares neighbours in time."""
+    return statistics.median(this[key] / that[key] for this, that in zip(these, those, strict=True))
+
+
 def spread(results: Sequence[Figures], key: str, digits: int = 0) -> str:
     values = [result[key] for result in results]
     return f"{median(results, key):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
@@ -68,30 +91,8 @@ def print_ratios(results: dict[str, list[Figures]], key: str, title: str, digits
     """The first contender against each of the others."""
     first = next(iter(results))
     rows = [
-        [name, spread(own, key, digits), f"{median(results[first], key) / median(own, key):.2f}"]
+        [name, spread(own, key, digits), f"{ratio(results[first], own, key):.2f}"]
         + [spread(own, other, 1) if other in own[0] else "" for other, _ in more]
         for name, own in results.items()
     ]
     print_table(["", title, f"{first} ÷ this", *(heading for _, heading in more)], rows)
-
-
-class Done(BaseException):
-    """The timed steps are over. No trainer catches it."""
-
-
-class Clock:
-    """Ticks at each step's forward pass, so a tick-to-tick time is the whole step, fetching included."""
-
-    def __init__(self, warm: int, steps: int) -> None:
-        self.warm, self.steps, self.ticks = warm, steps, 0
-        self.seconds, self.units = 0.0, 0
-
-    def tick(self, units: int = 0) -> None:
-        if self.ticks in (self.warm, self.warm + self.steps):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            self.seconds = time.perf_counter() - self.seconds
-            if self.ticks > self.warm:
-                raise Done
-        self.units += units * (self.ticks >= self.warm)
-        self.ticks += 1

@@ -4,7 +4,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,70 +15,68 @@ import torch.nn.functional as F
 
 import trainer
 from benchmarks import workloads
-from benchmarks.measuring import Clock, Done, Figures, interleaved, isolated, median, print_ratios, print_table, spread
+from benchmarks.measuring import Figures, interleaved, isolated, median, print_ratios, print_table, ratio, spread
 from benchmarks.peers import DEVICE, PEERS, Work, trainer_arguments
+from benchmarks.turns import Clock, Contender, taking_turns
 from trainer.backends import cpu_linear
 from trainer.backends.cpu import usable_cores
 from trainer.data.batches import open_data
 from trainer.data.indexed import IndexedOrder
 from trainer.recipes.configs import FinetuneConfig, ImageConfig, LMConfig, recipe_module
-from trainer.report.metrics import read_metrics
-from trainer.report.speed import peak_memory
+from trainer.report.metrics import latest, read_metrics
 
 LORA_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _figures(clock: Clock, batch_size: int) -> Figures:
-    figures = {"ms": 1000 * clock.seconds / clock.steps, "rate": batch_size * clock.steps / clock.seconds}
-    return figures | {"targets": clock.units / clock.seconds, "memory": peak_memory(DEVICE) / 2**20}
+TURNS_A_ROUND = 6
 
 
-def _time_peer(name: str, make: Callable[[], Work], workers: int, warm: int, steps: int) -> Figures:
-    work, clock = make(), Clock(warm, steps)
+def _peer(name: str, make: Callable[[], Work], workers: int, clock: Clock) -> None:
+    work = make()
 
     def loss(model: Any, batch: Any) -> Any:
-        clock.tick()
+        clock.tick(batch[1].numel())
         return work.loss(model, batch)
 
-    with suppress(Done):
-        PEERS[name](replace(work, loss=loss), workers)
-    return _figures(clock, work.batch_size)
+    PEERS[name](replace(work, loss=loss), workers)
 
 
-def _time_ours(build: Any, config: Any, warm: int, steps: int, tf32: bool = True) -> Figures:
-    clock, flops = Clock(warm, steps), []
-
+def _ours(config: Any, clock: Clock, build: Any = None, tf32: bool = True) -> None:
     def timed(config: Any) -> trainer.Task:
         task = (build or recipe_module(config._recipe).build)(config)
-        flops.append(task.flops or math.nan)
+        clock.more = lambda figures: (
+            {"gflops": figures["rate"] * (task.flops or math.nan) / 1e9} | _wait(config, figures)
+        )
 
         def loss(model: Any, batch: Any) -> Any:
             if not tf32:
                 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-            clock.tick(batch["targets"].numel() if task.count else 0)
+            clock.tick(batch["targets"].numel() if task.count else config.batch_size)
             return task.loss(model, batch)
 
         return replace(task, loss=loss)
 
-    with suppress(Done):
-        trainer.train(timed, replace(config, steps=10**6))
-    figures = _figures(clock, config.batch_size)
-    waits = [line["perf/data_wait"] for line in read_metrics(config.out) if "perf/data_wait" in line]
-    return figures | {"gflops": figures["targets"] * flops[0] / 1e9} | ({"wait": 100 * waits[-1]} if waits else {})
+    trainer.train(timed, replace(config, steps=10**6))
 
 
-def ours(config: Any, warm: int, steps: int, build: Any = None, tf32: bool = True) -> Callable[[], Figures]:
-    return partial(isolated, partial(_time_ours, build, config, warm, steps, tf32))
+def _wait(config: Any, figures: Figures) -> Figures:
+    """From the run's own log, whose clock also ran during the others' turns."""
+    logged = latest(read_metrics(config.out))
+    return {"wait": 1e5 * logged.get("perf/data_wait", 0) * logged.get("perf/step_seconds", 0) / figures["ms"]}
 
 
-def peers(make: Callable[[], Work], warm: int, steps: int) -> dict[str, Callable[[], Figures]]:
-    """Each with the worker count that was fastest for it in a shorter trial."""
-    chosen: dict[str, Callable[[], Figures]] = {}
+def _against_peers(
+    ours: Contender, make: Callable[[], Work], warm: int, steps: int, rounds: int
+) -> dict[str, list[Figures]]:
+    """Each peer gets the worker count that was fastest for it in a trial."""
+    contenders = {"ours": ours}
     for name in PEERS:
         counts = sorted({0, 1, min(8, usable_cores())})
-        best = min(counts, key=lambda n: isolated(partial(_time_peer, name, make, n, warm, steps // 2))["ms"])
-        chosen[f"{name}, {best} worker(s)"] = partial(isolated, partial(_time_peer, name, make, best, warm, steps))
-    return chosen
+        tried: dict[str, Contender] = {f"{name}, {n} worker(s)": partial(_peer, name, make, n) for n in counts}
+        trial = taking_turns(tried, warm, steps, TURNS_A_ROUND)
+        best = min(trial, key=lambda label: ratio(trial[label], next(iter(trial.values())), "ms"))
+        contenders[best] = tried[best]
+    return taking_turns(contenders, warm, steps, TURNS_A_ROUND * rounds)
 
 
 def _summed_loss(model: Any, batch: Any) -> dict[str, Any]:
@@ -92,22 +89,22 @@ def mlp_task(rows: int, _config: Any) -> trainer.Task:
 
 
 def mlp(data: Path, rounds: int) -> None:
-    contenders = {"ours": ours(trainer.Config(), 100, 1500, partial(mlp_task, 50_000))}
-    print_ratios(interleaved(contenders | peers(partial(workloads.mlp, data), 100, 1500), rounds), "ms", "ms a step", 2)
+    ours = partial(_ours, trainer.Config(), build=partial(mlp_task, 50_000))
+    print_ratios(_against_peers(ours, partial(workloads.mlp, data), 100, 200, rounds), "ms", "ms a step", 2)
 
 
 def _cifar_config(data: Path, **changes: Any) -> ImageConfig:
-    return ImageConfig(data=str(data / "cifar10"), log_every=10, **changes)
+    return ImageConfig(data=str(data / "cifar10"), log_every=5, **changes)
 
 
 def cifar(data: Path, rounds: int) -> None:
-    contenders = {"ours": ours(_cifar_config(data), 4, 20)} | peers(partial(workloads.cifar, data), 4, 20)
-    print_ratios(interleaved(contenders, rounds), "rate", "images a second", 0, ("wait", "% waiting for data"))
+    results = _against_peers(partial(_ours, _cifar_config(data)), partial(workloads.cifar, data), 6, 5, rounds)
+    print_ratios(results, "rate", "images a second", 0, ("wait", "% waiting for data"))
 
 
 def compiled(data: Path, rounds: int) -> None:
-    contenders = {"compiled": ours(_cifar_config(data, compile=True), 4, 30), "eager": ours(_cifar_config(data), 4, 30)}
-    print_ratios(interleaved(contenders, rounds), "rate", "images a second", 0)
+    ways = {name: partial(_ours, _cifar_config(data, compile=name == "compiled")) for name in ("compiled", "eager")}
+    print_ratios(taking_turns(ways, 6, 5, TURNS_A_ROUND * rounds), "rate", "images a second", 0)
 
 
 def _matmul(multiply: Callable[..., Any]) -> Figures:
@@ -130,8 +127,7 @@ def gpt(data: Path, rounds: int) -> None:
     if DEVICE.type == "cpu" and cpu_linear.is_faster():
         rates["oneDNN"] = partial(isolated, partial(_matmul, cpu_linear.product))
     before = interleaved(rates, 1)
-    contenders = {"ours": ours(_gpt_config(data), 10, 80)} | peers(partial(workloads.gpt, data), 10, 80)
-    results = interleaved(contenders, rounds)
+    results = _against_peers(partial(_ours, _gpt_config(data)), partial(workloads.gpt, data), 10, 20, rounds)
     print_ratios(results, "ms", "ms a step", 1, ("gflops", "model GFLOP/s"))
     for name, after in interleaved(rates, 1).items():
         best = max(result["gflops"] for result in before[name] + after)
@@ -140,11 +136,10 @@ def gpt(data: Path, rounds: int) -> None:
         )
 
 
-def _time_trainer_lora(examples: list[np.ndarray], warm: int, steps: int) -> Figures:
+def _trainer_lora(examples: list[np.ndarray], clock: Clock) -> None:
     import peft
     import transformers
 
-    clock = Clock(warm, steps)
     base = transformers.AutoModelForCausalLM.from_pretrained(LORA_MODEL, dtype="float32")
     model = peft.get_peft_model(
         base, peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=16, target_modules="all-linear")
@@ -157,9 +152,7 @@ def _time_trainer_lora(examples: list[np.ndarray], warm: int, steps: int) -> Fig
     ]
     collator = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(LORA_MODEL))
     arguments = trainer_arguments(Work(model, rows, 8, F.mse_loss), 0, train_sampling_strategy="sequential")
-    with suppress(Done):
-        transformers.Trainer(model, arguments, collator, rows).train()
-    return _figures(clock, 8)
+    transformers.Trainer(model, arguments, collator, rows).train()
 
 
 def _examples_in_our_order(config: FinetuneConfig, steps: int) -> list[np.ndarray]:
@@ -168,31 +161,41 @@ def _examples_in_our_order(config: FinetuneConfig, steps: int) -> list[np.ndarra
     return [example.copy() for indices, _ in batches for example in rows.rows(indices)]
 
 
+def _alone(contender: Contender) -> Figures:
+    return taking_turns({"alone": contender}, 1, 3, 1)["alone"][0]
+
+
 def lora(data: Path, rounds: int) -> None:
+    """One after the other, since together they would need 17 GB."""
     config = FinetuneConfig(model=LORA_MODEL, data=str(data / "gsm8k" / "train.jsonl"))
-    peer = partial(_time_trainer_lora, isolated(partial(_examples_in_our_order, config, 8)), 1, 4)
-    results = interleaved({"ours": ours(config, 1, 4), "transformers.Trainer": partial(isolated, peer)}, rounds)
-    print_ratios(results, "targets", "target tokens a second", 0, ("memory", "peak MB"))
+    peer = partial(_trainer_lora, isolated(partial(_examples_in_our_order, config, 8)))
+    contenders = {"ours": partial(_alone, partial(_ours, config)), "transformers.Trainer": partial(_alone, peer)}
+    print_ratios(interleaved(contenders, rounds), "rate", "target tokens a second", 0, ("memory", "peak MB"))
 
 
 def scaling(_data: Path, rounds: int) -> None:
-    sizes = {"base": (500_000, 1000), "ten times the data": (5_000_000, 1000), "ten times the steps": (500_000, 10_000)}
-    contenders = {name: ours(trainer.Config(), 100, n, partial(mlp_task, rows)) for name, (rows, n) in sizes.items()}
-    rows = [
-        [name, spread(own, "ms", 2), spread(own, "memory"), f"{sizes[name][0] * (16 * 4 + 8) / 2**20:.0f}"]
-        for name, own in interleaved(contenders, rounds).items()
+    turns, steps = TURNS_A_ROUND * rounds, 200
+    rows = {"base": 500_000, "ten times the data": 5_000_000, "ten times the steps": 500_000}
+    warm = dict.fromkeys(rows, 100) | {"ten times the steps": 100 + 9 * (100 + turns * steps)}
+    contenders = {name: partial(_ours, trainer.Config(), build=partial(mlp_task, size)) for name, size in rows.items()}
+    results = taking_turns(contenders, warm, steps, turns)
+    held = {name: f"{size * (16 * 4 + 8) / 2**20:.0f}" for name, size in rows.items()}
+    table = [
+        [name, spread(own, "ms", 2), f"{ratio(own, results['base'], 'ms'):.2f}", f"{own[-1]['memory']:.0f}", held[name]]
+        for name, own in results.items()
     ]
-    print_table(["", "ms a step", "peak MB", "of which the data"], rows)
+    print_table(["", "ms a step", "÷ base", "peak MB", "of which the data"], table)
 
 
 def precisions(data: Path, rounds: int) -> None:
     """A GPT large enough to keep a GPU busy; on a CPU, the small one."""
     large = {"layers": 12, "heads": 12, "width": 768, "context": 512} if DEVICE.type == "cuda" else {}
     config = _gpt_config(data, **large)
-    contenders = {
-        "bf16, compiled": ours(replace(config, precision="bf16", compile=True), 10, 50),
-        "bf16": ours(replace(config, precision="bf16"), 10, 50),
-        "fp32 with TF32": ours(config, 10, 50),
-        "fp32 without TF32": ours(config, 10, 50, tf32=False),
+    contenders: dict[str, Contender] = {
+        "bf16, compiled": partial(_ours, replace(config, precision="bf16", compile=True)),
+        "bf16": partial(_ours, replace(config, precision="bf16")),
+        "fp32 with TF32": partial(_ours, config),
+        "fp32 without TF32": partial(_ours, config, tf32=False),
     }
-    print_ratios(interleaved(contenders, rounds), "targets", "tokens a second", 0, ("gflops", "model GFLOP/s"))
+    results = taking_turns(contenders, 10, 20, TURNS_A_ROUND * rounds)
+    print_ratios(results, "rate", "tokens a second", 0, ("gflops", "model GFLOP/s"))
