@@ -2,6 +2,7 @@ import itertools
 import math
 import random
 import signal
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from toy import ToyConfig
 
 import trainer
 from trainer import Config, InputError, Task, learning_rate
-from trainer.backends import cpu_linear
+from trainer.backends import cpu_step
 from trainer.models.gpt import GPT
 from trainer.models.lstm import LSTMModel
 from trainer.models.mlp import TabularMLP
@@ -186,8 +187,9 @@ def test_mixed_precision_really_computes_in_it(precision, dtype, tmp_path):
     assert result.model[0].weight.dtype == torch.float32
 
 
-def test_a_step_that_does_not_log_reads_no_value(tmp_path):
+def test_a_step_that_does_not_log_reads_no_value(tmp_path, monkeypatch):
     """On a GPU each such read is a wait. The fused kernel's own reads on a CPU are below this level."""
+    monkeypatch.setattr(cpu_step, "shortened", lambda *_: nullcontext())  # so that the step is a GPU's
     reads = []
 
     class Spy(TorchDispatchMode):
@@ -216,24 +218,6 @@ def test_a_compiled_run_follows_the_eager_one_and_compiles_once(tmp_path):
     toy.train(replace(config, out=tmp_path / "compiled", compile=True), build)
     assert_follows(tmp_path / "compiled", tmp_path / "eager")
     assert graphs[1] > graphs[0] and set(graphs[1:]) == {graphs[1]}
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("bias", [True, False])
-def test_linear_layers_through_onednn_give_torchs_values_and_gradients(bias):
-    layer, x = nn.Linear(128, 256, bias=bias), torch.randn(7, 128, 31).transpose(1, 2).requires_grad_()
-
-    def results():
-        y = layer(x)
-        first = torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()], retain_graph=True)
-        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
-        return y, *first, *torch.autograd.grad(slope.square().sum(), layer.weight)
-
-    expected = results()
-    with cpu_linear.through_onednn(layer):
-        found = results()
-    assert type(found[0].grad_fn).__name__ == "_LinearBackward"
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
 def test_the_first_lines_say_what_runs_and_the_figures_reach_both_logs(tmp_path, capsys):

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 
-from trainer.backends import tuning
+from trainer.backends import cpu_step, tuning
 from trainer.backends.blocks import (
     norms_with_statistics,
     recomputing,
@@ -82,6 +82,8 @@ class Backend:
         self.parameters = {name: self.model.get_parameter(name) for name in self.shapes}
         self._fused = all(group.get("fused") for group in self.optimizer.param_groups)
         tuning.remember_signature(self.optimizer)
+        if self.accelerator.device.type == "cpu" and not self.sharded and self.accelerator.scaler is None:
+            self._patches.enter_context(cpu_step.shortened(self.accelerator, self.optimizer))
         if not self.sharded and self.accelerator.use_distributed:
             _spend_unused_parameter_warning(self.accelerator.device)
 
