@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmarks", nargs="*", help=f"by default all of: {', '.join(BENCHMARKS)}")
     parser.add_argument("--data", type=Path, default=os.environ.get("TRAINER_TEST_DATA"))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3, help="how often to repeat each measurement")
     options = parser.parse_args()
     if unknown := set(options.benchmarks) - BENCHMARKS.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
@@ -49,9 +49,7 @@ def main() -> None:
     device = (
         torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities().get("cpu_name", platform.machine())
     )
-    print(
-        f"{device}, {usable_cores()} cores, torch {torch.__version__}; median (lowest to highest) of {options.rounds}"
-    )
+    print(f"{device}, {usable_cores()} cores, torch {torch.__version__}; medians (lowest to highest)")
     for name in options.benchmarks or [name for name in BENCHMARKS if on_gpu or name != "precision"]:
         print(f"\n## {name}\n", flush=True)
         BENCHMARKS[name](options.data.resolve(), options.rounds)

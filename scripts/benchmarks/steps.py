@@ -28,7 +28,7 @@ from trainer.report.metrics import latest, read_metrics
 LORA_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-TURNS_A_ROUND = 6
+TURNS_A_ROUND = 8
 
 
 def _peer(name: str, make: Callable[[], Work], workers: int, clock: Clock) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.measuring import Figures, interleaved, isolated, median, print_table, spread
+from benchmarks.measuring import Figures, interleaved, isolated, print_table, ratio, spread
 from trainer import Task
 from trainer.backends.ranks import Ranks
 from trainer.data.batches import Batches
@@ -88,8 +88,8 @@ def measure(_data: Path, rounds: int) -> None:
             resumes = interleaved(
                 {at: partial(isolated, partial(_resume, folder, states[at])) for at in states}, rounds
             )
-        ratio = median(passes["ours"], "rate") / median(passes["datasets"], "rate")
+        faster = ratio(passes["ours"], passes["datasets"], "rate")
         row = [f"{ending}, {shards * SHARD_ROWS * ROW_BYTES // 10**6:,} MB", spread(passes["ours"], "memory")]
         row += [spread(resumes[at], "ms") for at in ("1%", "99%")]
-        table.append([*row, spread(passes["ours"], "rate"), spread(passes["datasets"], "rate"), f"{ratio:.1f}"])
+        table.append([*row, spread(passes["ours"], "rate"), spread(passes["datasets"], "rate"), f"{faster:.1f}"])
     print_table(["", "peak MB", "ms to resume at 1%", "at 99%", "rows a second", "`datasets`", "ratio"], table)
