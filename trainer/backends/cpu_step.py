@@ -29,6 +29,7 @@ def shortened(accelerator: Accelerator, optimizer: Any) -> Iterator[None]:
     # A scheduler puts its own `step` on the optimizer.
     if type(optimizer) is torch.optim.AdamW and "step" not in vars(optimizer):
         changes.append((optimizer, "step", MethodType(_step, optimizer)))
+        changes.append((optimizer, "zero_grad", MethodType(_zero_grad, optimizer)))
     for owner, name, short in changes:
         setattr(owner, name, short)
     try:
@@ -66,6 +67,14 @@ def _step(optimizer: Any, closure: Any = None) -> Any:
                 parameters, grads, means, squares, [], steps, amsgrad=False, beta1=beta1, beta2=beta2, **settings
             )
     return None
+
+
+def _zero_grad(optimizer: Any, set_to_none: bool = True) -> None:
+    if not set_to_none:
+        return torch.optim.AdamW.zero_grad(optimizer, set_to_none)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _has_hooks(optimizer: Any) -> bool:

@@ -81,9 +81,9 @@ class Backend:
         self.optimizer = optimizer.optimizer
         self.parameters = {name: self.model.get_parameter(name) for name in self.shapes}
         self._fused = all(group.get("fused") for group in self.optimizer.param_groups)
-        tuning.remember_signature(self.optimizer)
         if self.accelerator.device.type == "cpu" and not self.sharded and self.accelerator.scaler is None:
             self._patches.enter_context(cpu_step.shortened(self.accelerator, self.optimizer))
+        tuning.remember_signature(self.optimizer)
         if not self.sharded and self.accelerator.use_distributed:
             _spend_unused_parameter_warning(self.accelerator.device)
 
