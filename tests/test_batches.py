@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import sys
 import tracemalloc
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from harness import run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
@@ -301,3 +303,22 @@ def test_an_idle_process_gets_a_fresh_batch_each_time():
     task = Task(model=None, train_data=[0], val_data=[{"x": 1}], loss=None)
     batches = ValidationBatches(task, open_data(task)[1], Config(), one_of(1, 2), CPU)
     assert [batch.pop("x").item() for _ in range(2) for batch, _, _ in batches] == [1, 1]
+
+
+@pytest.mark.slow
+def test_python_does_not_shut_down_under_the_reading_thread():
+    """That aborts the process if the thread is inside pyarrow."""
+    script = """
+import time
+from trainer import Config
+from trainer.data.stream import OwnUnit, Stream, StreamOrder
+
+def prepare(rows, counts):
+    time.sleep(1 if rows[0] else 0)
+    print("prepared", rows[0])
+    return rows
+
+batches = StreamOrder(Stream([OwnUnit(range(99))], "", prepare), Config(shuffle_window=10)).batches(None, 2)
+next(batches)
+"""
+    assert "prepared 10" in run(sys.executable, "-c", script)

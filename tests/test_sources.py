@@ -28,6 +28,7 @@ from trainer.sources import limits, source
 from trainer.sources.images import open_image
 from trainer.sources.locate import locate
 from trainer.sources.options import DataConfig
+from trainer.sources.rows import WHERE
 from trainer.sources.rows import columns_of
 
 ROWS = [{"text": f"línea {n}, “2024-01-0{n % 9 + 1}”", "code": f"{n:03d}"} for n in range(50)]
@@ -180,6 +181,15 @@ def test_a_record_past_the_limit_is_refused_in_bounded_memory(name, start, tmp_p
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5_000_000
+
+
+def test_json_lines_keep_their_numbers_and_odd_edges_across_blocks(tmp_path):
+    lines = [json.dumps({"text": "x" * 900, "n": n}) for n in range(1, 301)]
+    lines[99], lines[149], lines[199] = f" {lines[99]}\t", "\ufeff" + lines[149], ""
+    (tmp_path / "a.jsonl").write_text("\r\n".join(lines) + "\x1a", newline="", encoding="utf-8")
+    rows = list(source.open_sources(DataConfig(data=str(tmp_path / "a.jsonl")), "json")[0].rows(Counter()))
+    assert [row["n"] for row in rows] == [n for n in range(1, 301) if n != 200]
+    assert all(row[WHERE].endswith(f"line {row['n']}") for row in rows)
 
 
 def test_a_tar_member_is_never_unpickled(tmp_path):

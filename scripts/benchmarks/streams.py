@@ -4,6 +4,7 @@ import itertools
 import json
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,14 @@ def _open(folder: Path) -> Batches:
     return Batches(task, stream, config, Ranks(), CPU)
 
 
-def _one_pass(folder: Path, rows: int) -> dict[str, Any]:
-    began, batches, steps, states = time.perf_counter(), _open(folder), rows // BATCH, {}
+def _one_pass(folder: Path, rows: int) -> tuple[float, dict[str, Any]]:
+    """The peak memory in MB, and the positions near both ends."""
+    batches, steps, states = _open(folder), rows // BATCH, {}
     for step in range(1, steps + 1):
         next(batches)
         if step in (steps // 100, steps * 99 // 100):
             states["1%" if step < steps / 2 else "99%"] = batches.state_dict()
-    return {"rate": rows / (time.perf_counter() - began), "memory": peak_memory(CPU) / 2**20, "states": states}
+    return peak_memory(CPU) / 2**20, states
 
 
 def _resume(folder: Path, state: dict[str, Any]) -> Figures:
@@ -64,15 +66,33 @@ def _resume(folder: Path, state: dict[str, Any]) -> Figures:
     return {"ms": 1000 * (time.perf_counter() - began)}
 
 
-def _datasets_rate(folder: Path, ending: str, workers: int) -> Figures:
+def _datasets_loader(folder: Path, ending: str, workers: int) -> Any:
     import datasets
 
-    kind, began, rows = {"jsonl": "json"}.get(ending, ending), time.perf_counter(), 2 * SHARD_ROWS
+    kind = {"jsonl": "json"}.get(ending, ending)
     stream = datasets.load_dataset(kind, data_files=f"{folder}/*", split="train", streaming=True)
-    loader = DataLoader(stream.shuffle(seed=0, buffer_size=10_000), BATCH, num_workers=workers, collate_fn=_texts)
-    for _ in itertools.islice(loader, rows // BATCH):
+    return DataLoader(stream.shuffle(seed=0, buffer_size=10_000), BATCH, num_workers=workers, collate_fn=_texts)
+
+
+def _rate(open_batches: Callable[[], Any]) -> Figures:
+    """From the first batch on, so that starting up does not count."""
+    batches, rows = iter(open_batches()), 2 * SHARD_ROWS
+    next(batches)
+    began = time.perf_counter()
+    for _ in itertools.islice(batches, rows // BATCH):
         pass
     return {"rate": rows / (time.perf_counter() - began)}
+
+
+def _compare(folder: Path, ending: str, rows: int, rounds: int) -> list[str]:
+    loaders = [partial(_datasets_loader, folder, ending, workers) for workers in (0, 2)]
+    peer = max(loaders, key=lambda loader: isolated(partial(_rate, loader))["rate"])
+    readers = {"ours": partial(_open, folder), "datasets": peer}
+    rates = interleaved({name: partial(isolated, partial(_rate, way)) for name, way in readers.items()}, 2 * rounds)
+    memory, states = isolated(partial(_one_pass, folder, rows))
+    resumes = interleaved({at: partial(isolated, partial(_resume, folder, states[at])) for at in states}, 2 * rounds)
+    figures = [spread(own, "ms") for own in resumes.values()] + [spread(own, "rate") for own in rates.values()]
+    return [f"{memory:.0f}", *figures, f"{ratio(rates['ours'], rates['datasets'], 'rate'):.1f}"]
 
 
 def measure(_data: Path, rounds: int) -> None:
@@ -80,16 +100,6 @@ def measure(_data: Path, rounds: int) -> None:
     for ending, shards in itertools.product(("parquet", "jsonl"), (4, 40)):
         with tempfile.TemporaryDirectory() as scratch:
             isolated(partial(_generate, folder := Path(scratch, "shards"), ending, shards))
-            trials = {n: isolated(partial(_datasets_rate, folder, ending, n))["rate"] for n in (0, 2)}
-            peer = partial(_datasets_rate, folder, ending, max(trials, key=lambda workers: trials[workers]))
-            whole = partial(_one_pass, folder, shards * SHARD_ROWS)
-            passes = interleaved({"ours": partial(isolated, whole), "datasets": partial(isolated, peer)}, rounds)
-            states: Any = passes["ours"][0]["states"]
-            resumes = interleaved(
-                {at: partial(isolated, partial(_resume, folder, states[at])) for at in states}, rounds
-            )
-        faster = ratio(passes["ours"], passes["datasets"], "rate")
-        row = [f"{ending}, {shards * SHARD_ROWS * ROW_BYTES // 10**6:,} MB", spread(passes["ours"], "memory")]
-        row += [spread(resumes[at], "ms") for at in ("1%", "99%")]
-        table.append([*row, spread(passes["ours"], "rate"), spread(passes["datasets"], "rate"), f"{faster:.1f}"])
+            rows = shards * SHARD_ROWS
+            table.append([f"{ending}, {rows * ROW_BYTES // 10**6:,} MB", *_compare(folder, ending, rows, rounds)])
     print_table(["", "peak MB", "ms to resume at 1%", "at 99%", "rows a second", "`datasets`", "ratio"], table)

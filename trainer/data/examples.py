@@ -87,6 +87,8 @@ class Examples:
     def examples(self, job: Job, skipped: list[str]) -> list[Any]:
         """The transformed examples. A corrupt one is replaced in training, and left out in evaluation."""
         fetched = self._fetch_together(job.items)
+        if self.rows is None and self.transform is None:
+            return list(fetched)
         may_draw, examples = self._may_draw, []
         for offset, item in enumerate(job.items):
             place = job.first + offset

@@ -54,7 +54,11 @@ def size_of(value: Any) -> int:
     if kind is str or kind is bytes:
         return len(value)
     if isinstance(value, dict):
-        return sum(size_of(item) for key, item in value.items() if key != "__where__")
+        total = 0
+        for key, item in value.items():  # a stream does this for every row, so the usual cells take no call
+            if key != "__where__":
+                total += len(item) if (kind := type(item)) is str else 8 if kind is int else size_of(item)
+        return total
     if kind is list and value and type(value[0]) in (int, float) and type(value[-1]) in (int, float):
         return 32 * len(value)
     if isinstance(value, list | tuple):

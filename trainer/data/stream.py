@@ -4,6 +4,7 @@ A stream is a list of units that open independently. Each epoch permutes them; a
 window; the window is permuted. The position is the state before the window, and the offset into it.
 """
 
+import atexit
 import copy
 import itertools
 import queue
@@ -22,6 +23,7 @@ from trainer.seeding import borrowed_globals, derive, global_state, permutation,
 WINDOW_BYTES = 256 << 20
 HOLDOUT_ROWS, HOLDOUT_UNITS, HOLDOUT_STRIDE = 1000, 25, 10
 SKIPPED = "skipped_rows"
+_EXIT_WAIT_SECONDS = 10
 
 
 class Unit(Protocol):
@@ -233,7 +235,7 @@ class StreamOrder:
             held = stream.held(unit)
             row_limit, byte_limit = min(len(rows) + turn_rows, config.shuffle_window), total_bytes + turn_bytes
             for read, row in enumerate(readers[unit], read + 1):  # noqa: B020
-                if read - 1 in held:
+                if held and read - 1 in held:
                     continue
                 rows.append(row)
                 total_bytes += size_of(row)
@@ -262,8 +264,16 @@ def _one_ahead(windows: Generator[Window]) -> Iterator[Window]:
         except BaseException as error:
             ready.put(error)
         windows.close()
+        atexit.unregister(end)
 
-    threading.Thread(target=read, name="stream", daemon=True).start()
+    def end() -> None:
+        """Python aborts if it shuts down while a thread is inside pyarrow. A read that hangs is not waited for."""
+        wanted.put(False)
+        reader.join(_EXIT_WAIT_SECONDS)
+
+    reader = threading.Thread(target=read, name="stream", daemon=True)
+    atexit.register(end)
+    reader.start()
     try:
         wanted.put(True)
         while not isinstance(item := ready.get(), BaseException):

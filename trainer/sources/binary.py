@@ -38,12 +38,12 @@ def _parquet(file: File, footer: Any = None) -> Iterator[Any]:
 
 
 def _numbered(batches: Iterable[Any], file: File, first: int, start: int) -> Iterator[Row]:
-    number = first
+    number, name = first, str(file)
     for batch in batches:
         passed = min(max(first + start - number, 0), len(batch))
         for offset in range(passed, len(batch), _BATCH_ROWS):
             for at, row in enumerate(batch.slice(offset, _BATCH_ROWS).to_pylist(), number + offset + 1):
-                row[WHERE] = f"{file}, row {at}"
+                row[WHERE] = f"{name}, row {at}"
                 yield row
         number += len(batch)
 

@@ -4,6 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainer.sources.files import File
 
 SAMPLE_BYTES = 1 << 18
 _SEARCH_BYTES = 1 << 26
+_BLOCK_CHARACTERS = 1 << 16
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -89,26 +91,40 @@ class Span:
     def where(self, line: int) -> str:
         return f"{self.file}, line {line}" + (f" after byte {self.start:,}" if self.start else "")
 
-    def pieces(self, most: int, newline: str | None = None) -> Iterator[str]:
-        """Lines that end in \\n whatever ended them; a longer one comes in pieces of `most` characters."""
+    @contextmanager
+    def _text(self, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
         with self.file.open() as content:
             raw = (
                 content if self.end is None else io.BufferedReader(_WholeLines(content, self.start, self.end), 1 << 16)
             )
-            text = io.TextIOWrapper(raw, self.encoding, errors="surrogateescape", newline=newline)
             try:
-                while piece := text.readline(most):
-                    # Files that were joined have a mark in the middle, and DOS ended files with Ctrl-Z.
-                    yield (
-                        piece.lstrip("\ufeff").rstrip("\x1a") if piece[0] == "\ufeff" or piece[-1] == "\x1a" else piece
-                    )
+                yield io.TextIOWrapper(raw, self.encoding, errors="surrogateescape", newline=newline)
             except UnicodeError as error:
                 raise InputError(f"{self.file} is not valid {self.encoding}: {error}. Give its --encoding") from error
+
+    def pieces(self, most: int, newline: str | None = None) -> Iterator[str]:
+        """Lines that end in \\n whatever ended them; a longer one comes in pieces of `most` characters."""
+        with self._text(newline) as text:
+            while piece := text.readline(most):
+                yield _unmarked(piece) if piece[0] == "\ufeff" or piece[-1] == "\x1a" else piece
+
+    def lines(self, most: int) -> Iterator[list[str]]:
+        """Many lines at a time, without their ends. One longer than `most` may be cut, but never that short."""
+        with self._text() as text:
+            while block := text.read(_BLOCK_CHARACTERS):
+                block += text.readline(most + 1)
+                lines = block.removesuffix("\n").split("\n")
+                yield list(map(_unmarked, lines)) if "\ufeff" in block or "\x1a" in block else lines
 
     def flaw(self, line: str) -> str | None:
         if ("\0" in line or not line.isascii()) and (found := _UNDECODED.search(line)):
             return f"the byte 0x{ord(found[0]) & 0xFF:02x} is not {self.encoding} text (--encoding names another)"
         return None
+
+
+def _unmarked(line: str) -> str:
+    """Files that were joined have a mark in the middle, and DOS ended files with Ctrl-Z."""
+    return line.lstrip("\ufeff").rstrip("\x1a")
 
 
 class _WholeLines(io.RawIOBase):

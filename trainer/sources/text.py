@@ -43,11 +43,16 @@ class TextBlocks:
 
 
 def _filled_lines(span: Span) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(span.pieces(limits.RECORD_CHARACTERS + 1), 1):
-        if len(line) > limits.RECORD_CHARACTERS:
-            raise InputError(f"{span.where(number)}: {_TOO_LONG}. Split it")
-        if line and not line.isspace():
-            yield number, line
+    def blocks() -> Iterator[list[tuple[int, str]]]:
+        first = 1
+        for lines in span.lines(limits.RECORD_CHARACTERS):
+            if max(map(len, lines)) > limits.RECORD_CHARACTERS:
+                at = next(at for at, line in enumerate(lines) if len(line) > limits.RECORD_CHARACTERS)
+                raise InputError(f"{span.where(first + at)}: {_TOO_LONG}. Split it")
+            yield [(number, line) for number, line in enumerate(lines, first) if line and not line.isspace()]
+            first += len(lines)
+
+    return itertools.chain.from_iterable(blocks())
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class JsonLines:
     span: Span
 
     def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
-        span, decode = self.span, json.JSONDecoder(strict=False).decode
+        span, decoder = self.span, json.JSONDecoder(strict=False)
         before, _, after = span.where(-1).rpartition("-1")
         for number, line in itertools.islice(_filled_lines(span), start, None):
             where = f"{before}{number}{after}"
@@ -73,7 +78,9 @@ class JsonLines:
                 yield BadRecord(f"{where}: {flaw}")
                 continue
             try:
-                yield _row(decode(line), line, where)
+                # `decode` also passes over spaces at both ends, which takes as long as the rest.
+                value, end = decoder.raw_decode(line) if line[0] == "{" else (None, 0)
+                yield _row(value if end == len(line) else decoder.decode(line), line, where)
             except RecursionError:
                 yield BadRecord(f"{where}: {_TOO_DEEP}")
             except ValueError as error:
@@ -162,7 +169,8 @@ def _row(value: Any, source: str, where: str) -> Any:
         return {"text": value, WHERE: where}
     if type(value) is not dict:
         return BadRecord(f"{where}: a record must be a JSON object, and this is {json.dumps(value)[:40]}")
-    if source.count("{") + source.count("[") > limits.NESTING and _is_too_deep(value):
+    is_nested = "[" in source or source.find("{", 1) > 0
+    if is_nested and source.count("{") + source.count("[") > limits.NESTING and _is_too_deep(value):
         return BadRecord(f"{where}: {_TOO_DEEP}")
     value[WHERE] = where
     return value
