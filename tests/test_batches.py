@@ -6,6 +6,7 @@ import random
 import sys
 import tracemalloc
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from trainer import Config, InputError, Task
+from trainer.backends.ranks import Ranks
 from trainer.data.batches import Batches, ValidationBatches, fingerprint, open_data
 from trainer.data.stream import Stream
 from trainer.errors import BadRecord
@@ -145,10 +147,11 @@ def test_any_kind_of_dataset_resumes_with_the_same_rows(kind, stop):
 
     config = Config(batch_size=10, shuffle_window=64)
     expected, _ = take(make(), 30, config)
+    uninterrupted = random.getstate()
     first, state = take(make(), stop, config)
-    before = random.getstate()
+    random.random()
     assert first + take(make(), 30 - stop, config, 2, state)[0] == expected
-    assert random.getstate() == before
+    assert random.getstate() == uninterrupted
     if kind == "shuffled stream":
         assert sorted(row["id"] for row in flat(expected)[:200]) == list(range(200))
 
@@ -322,3 +325,13 @@ batches = StreamOrder(Stream([OwnUnit(range(99))], "", prepare), Config(shuffle_
 next(batches)
 """
     assert "prepared 10" in run(sys.executable, "-c", script)
+
+
+def test_what_the_loop_draws_after_a_batch_does_not_depend_on_the_workers():
+    def draws(workers):
+        task = Task(model=None, train_data=list(range(20)), loss=None, transform=lambda row: row + random.random())
+        config = Config(batch_size=4, micro_batch_size=4, workers=workers)
+        with closing(Batches(task, open_data(task)[0], config, Ranks(), CPU)) as batches:
+            return [(random.random(), np.random.rand(), torch.rand(()).item()) for _ in itertools.islice(batches, 4)]
+
+    assert draws(0) == draws(2) and len(set(draws(0))) == 4

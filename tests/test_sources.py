@@ -28,8 +28,7 @@ from trainer.sources import limits, source
 from trainer.sources.images import open_image
 from trainer.sources.locate import locate
 from trainer.sources.options import DataConfig
-from trainer.sources.rows import WHERE
-from trainer.sources.rows import columns_of
+from trainer.sources.rows import WHERE, columns_of
 
 ROWS = [{"text": f"línea {n}, “2024-01-0{n % 9 + 1}”", "code": f"{n:03d}"} for n in range(50)]
 

@@ -22,7 +22,7 @@ from trainer.data.sortedness import SortednessWatch
 from trainer.data.stream import SKIPPED, Stream, StreamOrder, note_skipped, own_stream
 from trainer.data.workers import Workers
 from trainer.errors import InputError
-from trainer.seeding import borrowed_globals
+from trainer.seeding import borrowed_globals, derive, seed_globals
 from trainer.task import Task
 
 Data = Rows | Stream
@@ -120,7 +120,8 @@ class Batches:
 
     def __init__(self, task: Task, data: Data, config: Config, ranks: Ranks, device: torch.device) -> None:
         self._task, self._data, self._config, self._ranks, self._device = task, data, config, ranks, device
-        self._workers = _workers(make_examples(task, data, config, training=True), config, device)
+        examples = make_examples(task, data, config, training=True)
+        self._workers, self._reseeds = _workers(examples, config, device), examples.uses_globals
         self._loaded: Iterator[tuple[Loaded, Any]] | None = None
         self._start: dict[str, Any] | None = None
         self._position: Any = None
@@ -136,6 +137,8 @@ class Batches:
             jobs = training_jobs(self._task, self._data, self._config, self._start, ranks.rank, ranks.size)
             self._loaded = self._workers.run(jobs)
         loaded, self._position = next(self._loaded)
+        if self._reseeds:  # or what the loop draws next would depend on whether workers did the loading
+            seed_globals(derive(self._config.seed, "batch", self._position.examples))
         self.seconds_waited += time.perf_counter() - began
         for cause in loaded.skipped:
             note_skipped(cause, self._replaced)
@@ -163,7 +166,10 @@ class Batches:
 
 
 class ValidationBatches:
-    """Each example once. Micro-batches are dealt out in turn, so they are the same for any number of processes."""
+    """Each example once. Micro-batches are dealt out in turn, so they are the same for any number of processes.
+
+    Read them inside `evaluation_mode`, which gives the global generators their state back.
+    """
 
     def __init__(self, task: Task, data: Data, config: Config, ranks: Ranks, device: torch.device) -> None:
         self._data, self._config, self._ranks, self._device = data, config, ranks, device

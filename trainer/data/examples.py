@@ -1,7 +1,6 @@
 """Rows to collated micro-batches. This is the part that runs in the loader's workers."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from trainer.data.collate import stack
 from trainer.data.indexed import Rows
 from trainer.errors import BadRecord, InputError, TrainerError
-from trainer.seeding import borrowed_globals, derive, seed_globals
+from trainer.seeding import derive, seed_globals
 
 _REPLACEMENTS = 100
 
@@ -57,13 +56,17 @@ class Examples:
     def __getitem__(self, job: Job) -> Loaded:
         loaded = Loaded()
         try:
-            with borrowed_globals() if self._may_draw or self.collate else nullcontext():
-                for start in range(0, len(job.items), self.micro_batch_size):
-                    self._load(job, start, loaded)
+            for start in range(0, len(job.items), self.micro_batch_size):
+                self._load(job, start, loaded)
         except TrainerError as error:
             # Raised in a worker, its message would reach the user wrapped in a traceback.
             loaded.error = error
         return loaded
+
+    @property
+    def uses_globals(self) -> bool:
+        """Whether loading seeds the global generators, and leaves them so."""
+        return self._may_draw or self.collate is not None
 
     @property
     def _may_draw(self) -> bool:
