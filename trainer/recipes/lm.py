@@ -1,5 +1,6 @@
 """The `lm` recipe: a GPT or an LSTM, from scratch."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -66,6 +67,8 @@ def _tokenizer(config: LMConfig, saved: Path | None, sources: list[Source]) -> T
 
 def _model(config: LMConfig, vocabulary: int) -> nn.Module:
     if config.arch == "lstm":
+        # FSDP warns against changing an LSTM's output in place, which this model does not do.
+        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPLSTM(Model)?\) returned a view")
         return LSTMModel(vocabulary, config.layers, config.width, config.dropout)
     return GPT(vocabulary, config.layers, config.heads, config.width, config.context, config.dropout)
 
