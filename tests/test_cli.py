@@ -109,7 +109,7 @@ def test_durations():
 def test_a_missing_extra_gives_its_install_command(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     cli("train", "lm", "--trackers", "wandb", "--out", tmp_path / "run", code=2)
-    assert "pip install '.[wandb]'" in capsys.readouterr().err
+    assert "pip install 'accelerate-trainer[wandb]'" in capsys.readouterr().err
 
 
 def test_the_public_names_and_flags_are_pinned():

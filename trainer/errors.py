@@ -44,5 +44,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         raise InputError(
             f"{purpose} needs {error.name or module}, which is not installed. "
-            f"In the trainer's checkout, run: pip install '.[{extra}]'"
+            f"Run: pip install 'accelerate-trainer[{extra}]'"
         ) from error

@@ -11,8 +11,6 @@ from trainer.checkpoint.reader import Checkpoint
 from trainer.errors import InputError
 from trainer.messages import listing
 
-_SET_BY_THE_LOOP = ("params", "lr")
-
 
 class TrainingState:
     def __init__(self, backend: Backend, save_frozen: bool) -> None:
@@ -34,9 +32,9 @@ class TrainingState:
                     pieces[f"optimizer/{name}/{key}"] = value
                 else:
                     values.setdefault(name, {})[key] = value
-        # A group's settings come from the config. Only what the optimizer itself has changed is state.
+        # A group's settings come from the config. Only what has changed since, such as a scheduler's rate, is state.
         changed = [
-            {key: value for key, value in group.items() if key not in first or repr(first[key]) != repr(value)}
+            {key: value for key, value in group.items() if key not in first or _may_differ(first[key], value)}
             for group, first in zip(self._groups(), self._first_groups, strict=True)
         ]
         extra = {name: module.get_extra_state() for name, module in _with_extra_state(backend.model)}
@@ -77,7 +75,11 @@ class TrainingState:
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = self._backend.optimizer.param_groups
-        return [{key: value for key, value in group.items() if key not in _SET_BY_THE_LOOP} for group in groups]
+        return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+
+def _may_differ(first: Any, now: Any) -> bool:
+    return isinstance(now, Tensor) or repr(first) != repr(now)  # a tensor can change in place
 
 
 def refuse_other_names(ours: Iterable[str], theirs: Iterable[str], source: str) -> None:

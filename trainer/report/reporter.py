@@ -7,11 +7,24 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
+
 from trainer.config import Config, settings
+from trainer.errors import InputError
 from trainer.report import metrics
 from trainer.report.console import Console
 from trainer.report.tensorboard import TensorBoard
 from trainer.report.trackers import Trackers
+
+
+def loggable(tag: str, value: Any) -> Any:
+    """Every process calls this, since under FSDP each holds only its part of a figure such as a gradient's norm."""
+    if isinstance(value, int | str | Image):
+        return value
+    try:
+        return float(value.full_tensor() if hasattr(value, "full_tensor") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot log {tag!r}: {error}. Give one number, a text or a PIL image") from error
 
 
 class Reporter:

@@ -138,10 +138,14 @@ class RunFolder:
             told = "; ".join(
                 f"{name} was {_shown(changes[name][0])} and is now {_shown(changes[name][1])}" for name in refused
             )
-            remedy = f"A run cannot go on with a change to {listing(fixed)}" if fixed else "Add --allow-change to go on"
+            remedy = (
+                f"A run cannot go on with a change to {listing(fixed)}"
+                if fixed
+                else "To go on with the change, add --allow-change"
+            )
             raise InputError(
                 f"{self.path} holds a run with other settings: {told}. Nothing was changed. "
-                f"{remedy}; or go back to what it was, or give another --out"
+                f"Give the run's own flags again, or another --out. {remedy}"
             )
         return [{"setting": name, "from": before, "to": now} for name, (before, now) in changes.items()]
 

@@ -10,7 +10,6 @@ from types import TracebackType
 from typing import Any, Self
 
 from accelerate import Accelerator
-from PIL.Image import Image
 from torch import nn
 
 from trainer.backends.accelerator import abandon_process_group, make_backend
@@ -26,7 +25,7 @@ from trainer.messages import say, tallies
 from trainer.report.console import figures
 from trainer.report.flops import counting_flops
 from trainer.report.metrics import latest, read_metrics
-from trainer.report.reporter import Reporter
+from trainer.report.reporter import Reporter, loggable
 from trainer.report.speed import Speed
 from trainer.report.trackers import require_trackers
 from trainer.run.best import Best
@@ -36,6 +35,7 @@ from trainer.run.folder import RunFolder
 from trainer.run.guard import Guard
 from trainer.run.ledger import Entry, Ledger
 from trainer.run.saving import Saver, checkpoint_to_resume
+from trainer.run.schedulers import review_schedulers
 from trainer.run.setup import announce, launch_facts, set_up_everywhere
 from trainer.run.stopping import StopRequests
 from trainer.run.warm_start import warm_start
@@ -144,6 +144,7 @@ class Run:
             self._step = ranks.on_main(folder.summary)["run_step"]  # type: ignore[index]
             return self._step
 
+        review_schedulers(optimizer, extras, {change["setting"] for change in self._changes})
         checkpoint = checkpoint_to_resume(folder, config, ranks)
         saver.restore(checkpoint)
         step = self._step = saver.saved_step
@@ -242,8 +243,8 @@ class Run:
         self._report(step, ours | dict(values or {}) | speed)
 
     def _report(self, step: int, values: Mapping[str, Any]) -> None:
+        plain = {tag: loggable(tag, value) for tag, value in values.items()}
         if self._reporter:
-            plain = {tag: v if isinstance(v, int | str | Image) else float(v) for tag, v in values.items()}
             self._reporter.log(step, plain)
 
     def evaluate(self, step: int) -> dict[str, float]:
@@ -290,7 +291,7 @@ class Run:
         folder, ranks = self._folder, self._ranks
         assert self._saver is not None
         if self._was_finished:
-            say(f"the run in {folder.path} has already finished, at step {step}")
+            say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give another --out")
         else:
             self._save_and_wait(step)
             if self._reporter:

@@ -161,7 +161,11 @@ def _wrapped_records(value: Any) -> list[Any]:
 
 
 def _cause(error: ValueError) -> str:
-    return f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
+    return (
+        f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        if isinstance(error, json.JSONDecodeError)
+        else str(error)
+    )
 
 
 def _row(value: Any, source: str, where: str) -> Any:
