@@ -12,7 +12,7 @@ import random
 import signal
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 import trainer
 from trainer.cli.arguments import parse
@@ -166,6 +166,15 @@ def build(config):
         collate=collate,
         count=count,
     )
+
+
+def regression(config=None, **changes):
+    inputs = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+    data = TensorDataset(inputs, inputs.sum(1, keepdim=True))
+    task = trainer.Task(
+        model=nn.Linear(4, 1), train_data=data, loss=lambda m, b: {"loss": (m(b[0]) - b[1]).square().sum()}
+    )
+    return replace(task, **changes)
 
 
 def train(config, build=build, loop=None):
