@@ -23,16 +23,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from trainer.recipes.configs import LMConfig
+from trainer.recipes.lm.config import LMConfig
 
 # Some of these last under a millisecond, so the moment is drawn by counting function calls inside them.
 PHASES = {
-    "start-up": [("trainer.run.run", "Run._open"), ("trainer.run.run", "Run.restore")],
-    "training": [("trainer.recipes.lm", "loss"), ("trainer.run.run", "Run.guard"), ("trainer.run.run", "Run.log")],
+    "start-up": [("trainer.run.run", "Run.__init__"), ("trainer.run.run", "Run.restore")],
+    "training": [("trainer.recipes.lm.task", "loss"), ("trainer.run.run", "Run.guard"), ("trainer.run.run", "Run.log")],
     "evaluation": [("trainer.run.run", "Run.evaluate")],
     "saving": [("trainer.checkpoint.writer", "Writer._write")],
     "pruning": [("trainer.checkpoint.store", "prune")],
-    "export": [("trainer.run.run", "write_final_model")],
+    "export": [("trainer.run.final_model", "write_final_model")],
 }
 BY_THE_CLOCK = "by the clock"
 
@@ -80,7 +80,7 @@ def rank_main(config: LMConfig, rank: int, ranks: int, port: int, plan: Plan | N
             setattr(owner, last, watched(getattr(owner, last), phase))
 
     from trainer.loop import train
-    from trainer.recipes.lm import build
+    from trainer.recipes.lm.task import build
 
     train(build, config)
     if rank == 0:
@@ -158,7 +158,7 @@ def main() -> None:
     draw, struck = random.Random(options.seed), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(OMP_NUM_THREADS="1", TRAINER_CACHE=f"{scratch}/cache")
-        preload = ["torch._dynamo", "torch.distributed.tensor", "trainer.loop", "trainer.recipes.lm"]
+        preload = ["torch._dynamo", "torch.distributed.tensor", "trainer.loop", "trainer.recipes.lm.task"]
         multiprocessing.set_forkserver_preload(preload)
         data = Path(scratch, "numbers.jsonl")
         data.write_text("".join(json.dumps({"text": f"{n} squared is {n * n}"}) + "\n" for n in range(120)))

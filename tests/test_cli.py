@@ -10,7 +10,7 @@ import trainer
 from trainer import Config, InputError
 from trainer.cli.arguments import parse
 from trainer.config import seconds
-from trainer.recipes.configs import CONFIGS
+from trainer.recipes import CONFIGS
 
 
 @pytest.mark.parametrize(
@@ -124,11 +124,13 @@ def test_the_public_names_and_flags_are_pinned():
 
 
 FLOORS = [
-    ["config", "task", "errors", "messages", "seeding", "models"],
+    ["config", "task", "errors", "messages", "phases", "seeding", "models"],
     ["backends"],
-    ["checkpoint", "data", "sources", "report", "optim"],
-    ["run", "evaluate"],
+    ["checkpoint", "data", "sources", "report"],
+    ["training"],
+    ["run"],
     ["loop", "recipes"],
+    ["predict"],
     ["tools"],
     ["cli", "__main__", "__init__"],
 ]

@@ -15,7 +15,7 @@ from trainer.checkpoint.reader import Checkpoint
 from trainer.cli import commands
 from trainer.cli.arguments import Mode, parse
 from trainer.config import flag
-from trainer.recipes.configs import CONFIGS
+from trainer.recipes import CONFIGS
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 

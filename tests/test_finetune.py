@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 import trainer
 from trainer import InputError
-from trainer.recipes import finetune
-from trainer.recipes.chat import PLAIN_TEMPLATE, ChatEncoder, Layout, marked_text, token_ids
-from trainer.recipes.configs import FinetuneConfig
+from trainer.recipes.finetune import task as finetune
+from trainer.recipes.finetune.chat import PLAIN_TEMPLATE, ChatEncoder, Layout, marked_text, token_ids
+from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.sources.rows import WHERE
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]

@@ -15,9 +15,11 @@ from harness import TRAIN, assert_identical, checkpoints, cli, curve, events, st
 from test_sources import tar_of
 
 import trainer
-from trainer.recipes import image, lm
-from trainer.recipes.configs import ImageConfig, LMConfig
-from trainer.recipes.image_data import CropAndFlip
+from trainer.recipes.image import task as image
+from trainer.recipes.image.config import ImageConfig
+from trainer.recipes.image.data import CropAndFlip
+from trainer.recipes.lm import task as lm
+from trainer.recipes.lm.config import LMConfig
 
 LM = "lm --layers 2 --width 32 --context 24 --dropout 0.1"
 COMMANDS = {

@@ -16,9 +16,9 @@ from test_sources import read
 
 import trainer
 from trainer import InputError
-from trainer.recipes import tabular
-from trainer.recipes.configs import TabularConfig
 from trainer.recipes.saved import read_recipe
+from trainer.recipes.tabular import task as tabular
+from trainer.recipes.tabular.config import TabularConfig
 from trainer.sources.numbers import readings
 
 HEADER, *BODY = ROWS = table_rows()
@@ -27,7 +27,8 @@ HEADER, *BODY = ROWS = table_rows()
 def encoded(path, **options):
     task = tabular.build(TabularConfig(data=str(path), **{"label": "kind"} | options))
     batch = task.train_data.stacked(np.arange(len(task.train_data)))
-    return task.loss.classes, {name: values.tolist() for name, values in batch.items()}
+    task.assets(path.parent)
+    return read_recipe(path.parent)["classes"], {name: values.tolist() for name, values in batch.items()}
 
 
 def mapped(change):

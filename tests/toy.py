@@ -12,7 +12,7 @@ import random
 import signal
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -43,10 +43,8 @@ class ToyConfig(trainer.Config):
     stream: bool = False
     dropout: float = 0.3
     batch_norm: bool = True
-    fault: str = ""
+    fault: str = field(default="", metadata={"resume": "free"})
     """WHAT@STEP[,STEP...][:RANK]. It strikes once in a run folder if it is a signal or an error."""
-
-    _free = trainer.Config._free | {"fault"}
 
 
 class Block(nn.Module):
@@ -194,7 +192,9 @@ def held_elements(run):
     def local(tensor):
         return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor)).numel()
 
-    moments = (value for state in run._backend.optimizer.state.values() for value in state.values() if value.ndim)
+    moments = (
+        value for state in run._learner.backend.optimizer.state.values() for value in state.values() if value.ndim
+    )
     return {"parameters": sum(map(local, run.task.model.parameters())), "optimizer": sum(map(local, moments))}
 
 

@@ -29,11 +29,11 @@ _HOMES = {
     "config": ("Config",),
     "errors": ("InputError", "Stopped", "TrainerError"),
     "loop": ("train",),
-    "optim": ("learning_rate", "make_optimizer"),
+    "training.optim": ("learning_rate", "make_optimizer"),
     "run.run": ("Run",),
     "task": ("Result", "Task"),
     "tools.checks": ("check",),
-    "tools.trained": ("load",),
+    "predict.trained": ("load",),
 }
 
 if TYPE_CHECKING:
@@ -42,11 +42,11 @@ if TYPE_CHECKING:
     from trainer.config import Config
     from trainer.errors import InputError, Stopped, TrainerError
     from trainer.loop import train
-    from trainer.optim import learning_rate, make_optimizer
+    from trainer.predict.trained import load
     from trainer.run.run import Run
     from trainer.task import Result, Task
     from trainer.tools.checks import check
-    from trainer.tools.trained import load
+    from trainer.training.optim import learning_rate, make_optimizer
 else:
 
     def __getattr__(name: str) -> Any:

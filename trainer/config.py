@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
@@ -13,28 +13,36 @@ from trainer.errors import InputError, suggestion
 
 WARMUP_SHARE = 0.05
 
+# What a resume does when a setting differs. One without a mark needs --allow-change.
+FREE = {"resume": "free"}
+"""It does not alter the result, so it may differ."""
+FIXED = {"resume": "fixed"}
+"""A checkpoint's contents depend on it, so not even --allow-change can honour a change."""
+SHAPE = {"shapes_model": True}
+"""--init-from takes its default from the run that it names."""
+
 
 @dataclass(kw_only=True)
 class Config:
     """Settings of a training run. Every field is a flag, and a key of a --config file."""
 
-    out: Path = Path("runs/train")
+    out: Path = field(default=Path("runs/train"), metadata=FREE)
     """The run folder. The same command on the same folder resumes."""
     steps: int | None = None
     """Optimizer steps; 1000 if neither this nor --epochs is given."""
-    epochs: float | None = None
+    epochs: float | None = field(default=None, metadata=FREE)
     """Passes over indexed data, in place of --steps."""
-    seed: int = 0
+    seed: int = field(default=0, metadata=FIXED)
     """Decides the first weights, the order of examples, augmentation and dropout."""
 
     batch_size: int = 32
     """Examples in a step, over all processes and micro-batches."""
-    micro_batch_size: int | None = None
+    micro_batch_size: int | None = field(default=None, metadata=FREE)
     """Examples in one forward pass; lower it to save memory."""
-    grad_accum: int | None = None
+    grad_accum: int | None = field(default=None, metadata=FREE)
     """Micro-batches that each process runs in a step, in place of --micro-batch-size."""
 
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "muon"] = field(default="adamw", metadata=FIXED)
     """muon trains the hidden weight matrices with Muon and the rest with AdamW."""
     lr: float = 1e-3
     """The peak learning rate."""
@@ -48,66 +56,57 @@ class Config:
     """The largest gradient norm; 0 turns clipping off."""
     ema: float = 0.0
     """Decay of a weight average, such as 0.999, used for evaluation and the final model; 0 is off."""
-    init_from: Path | None = None
+    init_from: Path | None = field(default=None, metadata=FREE)
     """Start from the weights of this run or exported model."""
 
-    balance: bool = False
+    balance: bool = field(default=False, metadata=FIXED)
     """Draw each class equally often (indexed data)."""
-    shuffle_window: int = 10_000
+    shuffle_window: int = field(default=10_000, metadata=FIXED)
     """Rows of a stream that are shuffled together."""
-    shuffle_units: int = 16
+    shuffle_units: int = field(default=16, metadata=FIXED)
     """Files, row groups or byte ranges of a stream that feed one window."""
-    skip_bad_rows: bool = False
+    skip_bad_rows: bool = field(default=False, metadata=FREE)
     """Skip and count corrupt records instead of stopping."""
     val_rows: int | None = None
     """Evaluate on the first this many validation examples only."""
 
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    precision: Literal["fp32", "bf16", "fp16"] | None = field(default=None, metadata=FREE)
     """By default the launcher's."""
-    compile: bool = False
+    compile: bool = field(default=False, metadata=FREE)
     """Use torch.compile."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool = field(default=False, metadata=FREE)
     """Recompute each repeated block in the backward pass, to save memory."""
-    deterministic: bool = False
+    deterministic: bool = field(default=False, metadata=FREE)
     """Use deterministic kernels only; a GPU needs this for bit-exact reruns."""
-    workers: int | None = None
+    workers: int | None = field(default=None, metadata=FREE)
     """Loader processes for each training process; by default 0 on a CPU and up to 4 on a GPU."""
 
-    log_every: int = 50
+    log_every: int = field(default=50, metadata=FREE)
     """Steps between log points. The last step always logs, evaluates and saves."""
-    eval_every: int = 500
+    eval_every: int = field(default=500, metadata=FREE)
     """Steps between evaluations; 0 is the last step only."""
-    save_every: int = 500
+    save_every: int = field(default=500, metadata=FREE)
     """Steps between checkpoints; 0 leaves it to --save-minutes."""
-    save_minutes: float = 10.0
+    save_minutes: float = field(default=10.0, metadata=FREE)
     """Also save when this long has passed since the last checkpoint; 0 is off."""
-    keep: int = 2
+    keep: int = field(default=2, metadata=FREE)
     """Newest checkpoints to keep, beside the best one."""
-    background_save: bool = True
+    background_save: bool = field(default=True, metadata=FREE)
     """Write checkpoints while training goes on."""
     monitor: str = "loss"
     """The validation metric that decides the best checkpoint: lowest wins for loss, and for min:NAME; else highest."""
     patience: int | None = None
     """Finish, with the best weights, after this many evaluations without a new best."""
-    max_bad_steps: int = 5
+    max_bad_steps: int = field(default=5, metadata=FREE)
     """Fail after this many steps in a row with a non-finite loss or gradient."""
-    time_limit: str | None = None
+    time_limit: str | None = field(default=None, metadata=FREE)
     """Save and exit 75 after this long: seconds, 90m, 1h30m or 01:30:00."""
-    trackers: tuple[Literal["wandb", "mlflow"], ...] = ()
+    trackers: tuple[Literal["wandb", "mlflow"], ...] = field(default=(), metadata=FREE)
     """Also log to these, beside TensorBoard."""
-    allow_change: bool = False
+    allow_change: bool = field(default=False, metadata=FREE)
     """Resume although settings such as --steps or --lr differ, and record the change."""
 
-    # Settings that do not alter the result, and so may differ when a run resumes.
-    _free: ClassVar[frozenset[str]] = frozenset(
-        {"out", "epochs", "micro_batch_size", "grad_accum", "precision", "compile", "activation_checkpointing"}
-        | {"deterministic", "workers", "log_every", "eval_every", "save_every", "save_minutes", "keep", "init_from"}
-        | {"background_save", "max_bad_steps", "time_limit", "trackers", "allow_change", "skip_bad_rows"}
-    )
-    # Settings that a checkpoint's contents depend on, so that not even --allow-change can honour a change.
-    _fixed: ClassVar[frozenset[str]] = frozenset({"seed", "optimizer", "balance", "shuffle_window", "shuffle_units"})
-    # Settings that shape the model, whose defaults --init-from takes from the run that it names.
-    _architecture: ClassVar[frozenset[str]] = frozenset()
+    _recipe: ClassVar[str | None] = None
 
     def validate(self) -> None:
         """Refuse values out of range. Subclasses may extend it."""
@@ -119,8 +118,8 @@ class Config:
         for name in ("lr", "epochs"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{flag(name)} must be a number above 0, not {value}")
-        for field in dataclasses.fields(self):
-            _check_choice(field.name, field.type, getattr(self, field.name))
+        for setting in dataclasses.fields(self):
+            _check_choice(setting.name, setting.type, getattr(self, setting.name))
         if self.steps is not None and self.epochs is not None:
             raise InputError("--steps and --epochs both set the run's length. Give one of them")
         if self.warmup is not None and self.steps is not None and self.warmup > self.steps:
@@ -152,7 +151,8 @@ class Config:
     def _indivisible(self, processes: int) -> InputError:
         given = {name: value for name in ("micro_batch_size", "grad_accum") if (value := getattr(self, name))}
         factors = [f"{flag(name)} {value}" for name, value in given.items()]
-        factors += [f"{processes} processes"] * (processes > 1)
+        if processes > 1:
+            factors.append(f"{processes} processes")
         unit = math.prod(given.values()) * processes
         works = unit if len(given) == 2 else math.ceil(self.batch_size / unit) * unit
         return InputError(
@@ -178,6 +178,15 @@ class Config:
         )
         resolved.validate()
         return resolved
+
+
+def marked(kind: type[Config], mark: dict[str, Any]) -> set[str]:
+    """The settings that carry this mark. A subclass that only changes a default keeps its base's marks."""
+    marks: dict[str, dict[str, Any]] = {}
+    for base in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
+        for setting in dataclasses.fields(base):
+            marks.setdefault(setting.name, {}).update(setting.metadata)
+    return {name for name, found in marks.items() if mark.items() <= found.items()}
 
 
 def flag(name: str) -> str:

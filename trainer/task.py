@@ -49,6 +49,14 @@ class Task:
     """Forward and backward operations for each counted example or token; by default estimated from the layers."""
 
 
+@dataclass(kw_only=True)
+class RecipeTask(Task):
+    config: Any
+    """The config that the recipe was given, with the settings that follow from the data filled in."""
+    new_head: bool = False
+    """The last layer is for other classes than those of --init-from, which its shape cannot always show."""
+
+
 @dataclass
 class Result:
     """A finished run."""
@@ -61,5 +69,6 @@ class Result:
     folder: Path
 
 
-Build = Callable[[Any], Task]
+Build = Callable[..., Task]
+"""Takes the config. A recipe's also takes the assets of the run that it continues or starts from, or None."""
 Loop = Callable[[Any, Any], Result]

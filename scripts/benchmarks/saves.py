@@ -18,7 +18,7 @@ def _stalls(background: bool) -> Figures:
 
     def timed(run: trainer.Run, step: int) -> None:
         # In real training minutes pass before each save, so none waits for earlier background work.
-        run._saver.writer.wait()  # type: ignore[union-attr]
+        run._saver._writer.wait()
         began = time.perf_counter()
         save(run, step)
         stalls.append(1000 * (time.perf_counter() - began))

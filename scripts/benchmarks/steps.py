@@ -22,7 +22,10 @@ from trainer.backends import cpu_linear
 from trainer.backends.cpu import usable_cores
 from trainer.data.batches import open_data
 from trainer.data.indexed import IndexedOrder
-from trainer.recipes.configs import FinetuneConfig, ImageConfig, LMConfig, recipe_module
+from trainer.recipes import recipe_module
+from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.image.config import ImageConfig
+from trainer.recipes.lm.config import LMConfig
 from trainer.report.metrics import latest, read_metrics
 
 LORA_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,8 +45,8 @@ def _peer(name: str, make: Callable[[], Work], workers: int, clock: Clock) -> No
 
 
 def _ours(config: Any, clock: Clock, build: Any = None, tf32: bool = True) -> None:
-    def timed(config: Any) -> trainer.Task:
-        task = (build or recipe_module(config._recipe).build)(config)
+    def timed(config: Any, *earlier: Any) -> trainer.Task:
+        task = (build or recipe_module(config._recipe).build)(config, *earlier)
         clock.more = lambda figures: (
             {"gflops": figures["rate"] * (task.flops or math.nan) / 1e9} | _wait(config, figures)
         )

@@ -19,12 +19,12 @@ def leave_at_the_second_step(loss: Any) -> Any:
 def main(what: str, data: Path) -> None:
     if what == "ours":
         import trainer
-        from trainer.recipes import lm
-        from trainer.recipes.configs import LMConfig
+        from trainer.recipes.lm import task as lm
+        from trainer.recipes.lm.config import LMConfig
 
         config = LMConfig(data=str(data / "tinyshakespeare.txt"), context=64, batch_size=12)
         sys.argv[1:] = []
-        trainer.main(lambda config: replace(lm.build(config), loss=leave_at_the_second_step(lm.loss)), config)
+        trainer.main(lambda *given: replace(lm.build(*given), loss=leave_at_the_second_step(lm.loss)), config)
     elif what in peers.PEERS:
         work = workloads.gpt(data)
         peers.PEERS[what](replace(work, loss=leave_at_the_second_step(work.loss)), 0)

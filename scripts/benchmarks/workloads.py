@@ -47,7 +47,7 @@ class Cifar(Dataset[Any]):
 
 
 def cifar(data: Path) -> Work:
-    from trainer.recipes.configs import ImageConfig
+    from trainer.recipes.image.config import ImageConfig
 
     return Work(ResNet(10, ImageConfig.width, 32), Cifar(data / "cifar10"), 128, mean_loss)
 

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
 
+from trainer import phases
 from trainer.backends import cpu, deepspeed, fsdp
 from trainer.backends.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch, restart_count
 from trainer.backends.replicated import Backend
@@ -21,6 +22,12 @@ _UNSUPPORTED = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config (tensor, context or hybrid parallelism)",
 }
+
+
+class _Accelerator(Accelerator):
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        phases.enter("backward")
+        super().backward(loss, **options)
 
 
 def make_accelerator(config: Config) -> Accelerator:
@@ -54,7 +61,7 @@ def make_accelerator(config: Config) -> Accelerator:
         cpu.adapt_launch(strategy, launch, options)
     if strategy == "DeepSpeed":
         options["deepspeed_plugin"] = deepspeed.make_plugin(config, accumulation, precision)
-    accelerator = Accelerator(**options)
+    accelerator = _Accelerator(**options)
     if strategy == "DeepSpeed":
         deepspeed.build_models_whole()
     if on_cpu:

@@ -1,4 +1,4 @@
-"""Small agreements between the processes, made on the host so that they never wait for the device."""
+"""Processes agree on counts and errors over a CPU channel, so a step never waits for the GPU."""
 
 import json
 from collections.abc import Callable
@@ -61,5 +61,9 @@ class Ranks:
         result: Any = self.each(lambda: work() if self.is_main else None)[0]
         return result
 
-    def barrier(self) -> None:
-        self.sum(0)
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Run `work` everywhere, but on the main process first, so that it alone downloads and caches."""
+        results: list[T] = []
+        self.on_main(lambda: results.append(work()))
+        self.each(lambda: None if self.is_main else results.append(work()))
+        return results[0]

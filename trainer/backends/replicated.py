@@ -91,7 +91,7 @@ class Backend:
         self._patches.close()
 
     def describe(self) -> str:
-        return "DDP" if self.accelerator.use_distributed else ""
+        return "DDP" if self.accelerator.use_distributed else "single"
 
     def weights(self) -> dict[str, Piece]:
         """Parameters, at the precision that the optimizer keeps, and saved buffers. A tied tensor appears once."""

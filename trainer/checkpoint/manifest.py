@@ -11,6 +11,7 @@ from trainer.errors import InputError
 FORMAT = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
+RECIPE = "recipe.json"
 
 
 def folder_name(step: int) -> str:

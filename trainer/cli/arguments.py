@@ -7,8 +7,10 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from trainer.config import Config, flag
+from trainer.config import SHAPE, Config, flag, marked
 from trainer.errors import InputError, suggestion
+from trainer.recipes.saved import read_recipe
+from trainer.run.folder import RunFolder
 
 C = TypeVar("C", bound=Config)
 _LAUNCHER_FLAGS = {
@@ -107,9 +109,8 @@ def _from_file(words: list[str], names: list[str]) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"cannot read --config {path}: {error.strerror}") from error
     except ValueError as error:
-        hint = ". A launcher's YAML file goes before the script's name, as --config_file" * path.endswith(
-            ("yaml", "yml")
-        )
+        is_yaml = path.endswith(("yaml", "yml"))
+        hint = ". A launcher's YAML file goes before the script's name, as --config_file" if is_yaml else ""
         raise InputError(f"--config {path} is not valid UTF-8 TOML: {error}{hint}") from error
     values = {key.replace("-", "_"): value for key, value in table.items()}
     for name in values:
@@ -120,12 +121,10 @@ def _from_file(words: list[str], names: list[str]) -> dict[str, Any]:
 
 def _inherited(kind: type[Config], init_from: str | None, out: str | Path) -> dict[str, Any]:
     """A model that starts from another's weights has that one's shape, unless told otherwise."""
-    from trainer.recipes.saved import find_assets, own_assets, read_recipe
-
-    if init_from is None or not kind._architecture or not (assets := own_assets(out) or find_assets(Path(init_from))):
+    if init_from is None or kind._recipe is None or not (assets := RunFolder(out).earlier_assets(init_from)):
         return {}
     theirs = read_recipe(assets)["settings"]
-    return {name: theirs[name] for name in sorted(kind._architecture) if theirs.get(name) is not None}
+    return {name: theirs[name] for name in sorted(marked(kind, SHAPE)) if theirs.get(name) is not None}
 
 
 def _as_words(name: str, value: Any) -> list[str]:

@@ -14,7 +14,7 @@ from trainer.cli.arguments import parse
 from trainer.cli.script import exit_after, run
 from trainer.errors import InputError, suggestion
 from trainer.messages import say, to_stderr
-from trainer.recipes.configs import CONFIGS, recipe_module
+from trainer.recipes import CONFIGS, recipe_module
 
 Which = Annotated[
     str | None,
@@ -45,8 +45,8 @@ def evaluate(
         run: A run folder or an exported model.
         data: A file, folder, glob, URL or Hub dataset.
     """
+    from trainer.predict.trained import load
     from trainer.tools.output import print_scores
-    from trainer.tools.trained import load
 
     with to_stderr():
         scores = load(run, checkpoint).evaluate(data, encoding=encoding, separator=separator)
@@ -78,8 +78,8 @@ def predict(
     """
     if not inputs:
         raise InputError("there is nothing to predict. Give images, tables or prompts after the run folder")
+    from trainer.predict.trained import load
     from trainer.tools.output import print_predictions
-    from trainer.tools.trained import load
 
     with to_stderr():
         trained = load(run, checkpoint)
@@ -96,7 +96,7 @@ def export(run: Positional[Path], destination: Positional[Path], checkpoint: Whi
         destination: A new or empty folder.
         merge: For LoRA, write the base model with the adapter merged in.
     """
-    from trainer.tools.trained import load
+    from trainer.predict.trained import load
 
     trained = load(run, checkpoint)
     say(f"the model of step {trained.step} is in {trained.export(destination, merge=merge)}")

@@ -19,7 +19,7 @@ def counting_flops(model: nn.Module) -> Iterator[list[int]]:
     counts: list[int] = []
 
     def count(layer: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        if torch._C._current_graph_task_id() != -1:  # recomputed during the backward pass
+        if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:  # evaluated, or recomputed
             return
         linear = isinstance(layer, nn.Linear)
         fan_in = layer.in_features if linear else layer.in_channels // layer.groups * math.prod(layer.kernel_size)

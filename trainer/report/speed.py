@@ -43,6 +43,9 @@ class Speed:
         self._last_step_end = self._since
         self._graphs, self._compiling_steps = compiled_graphs(), 0
 
+    def start(self) -> None:
+        self._since = self._last_step_end = time.perf_counter()
+
     def step(self, count: int, total_waited: float) -> None:
         now, waited = time.perf_counter(), total_waited - self._total_waited
         self._steps, self._count, self._waited = self._steps + 1, self._count + count, self._waited + waited

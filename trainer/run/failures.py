@@ -2,17 +2,31 @@
 
 import errno
 import re
+from contextlib import ExitStack, suppress
 
 import torch
 
+from trainer.backends.accelerator import abandon_process_group
 from trainer.config import Config
-from trainer.errors import TrainerError
+from trainer.errors import Stopped, TrainerError
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _SAFE = "The last checkpoint is sound"
 
 
-def explain(error: BaseException, config: Config) -> TrainerError | None:
+def clear_up(cleanup: ExitStack, config: Config, error: BaseException | None) -> None:
+    if error is None:
+        cleanup.close()
+        return
+    if not isinstance(error, Stopped):
+        abandon_process_group()
+    with suppress(OSError):  # clearing up after a full disk fails again, and that must not hide the cause
+        cleanup.__exit__(type(error), error, error.__traceback__)
+    if explained := _explain(error, config):
+        raise explained from error
+
+
+def _explain(error: BaseException, config: Config) -> TrainerError | None:
     text = str(error).strip()
     first_line = text.splitlines()[0] if text else type(error).__name__
     if isinstance(error, OSError) and error.errno in _DISK:

@@ -1,18 +1,38 @@
 """Writes `model/`, which is also what marks a run as finished."""
 
 import math
+from typing import Any
 
 from trainer.backends.ranks import Ranks
 from trainer.checkpoint import store
-from trainer.checkpoint.export import checkpoint_weights, write_model
+from trainer.checkpoint.export import checkpoint_weights, read_model, write_model
 from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
 from trainer.errors import TrainerError
 from trainer.messages import say, warn
+from trainer.report.console import figures
 from trainer.report.metrics import latest, read_metrics
-from trainer.run.best import Best
 from trainer.run.folder import RunFolder
+from trainer.run.opening import Opened
+from trainer.task import Result
+from trainer.training.best import Best
+from trainer.training.learner import Learner
+
+
+def finish(opened: Opened, step: int, best: Best, learner: Learner) -> Result:
+    folder, config, ranks = opened.folder, opened.setup.config, opened.ranks
+    if opened.finished:
+        say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give another --out")
+    else:
+        write_final_model(folder, config, ranks, step, best)
+    summary: Any = ranks.on_main(folder.summary)
+    if opened.finished or config.ema or summary["step"] != step:
+        learner.set_weights(read_model(folder.model))
+    metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
+    scores = f"  ({figures(summary['validation'], 'val/')})" if summary["validation"] else ""
+    say(f"the model of step {summary['step']} is in {folder.model}{scores}")
+    return Result(opened.setup.task.model, metrics, step, folder.path)
 
 
 def write_final_model(folder: RunFolder, config: Config, ranks: Ranks, step: int, best: Best) -> None:

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from trainer import __version__
 from trainer.checkpoint import disk
-from trainer.checkpoint.manifest import FORMAT, list_checkpoints, refuse_newer
-from trainer.config import Config, flag, settings
+from trainer.checkpoint.manifest import FORMAT, MANIFEST, RECIPE, list_checkpoints, refuse_newer
+from trainer.config import FIXED, FREE, Config, flag, marked, settings
 from trainer.errors import InputError, TrainerError
 from trainer.messages import listing, say
 from trainer.report.metrics import read_metrics
@@ -65,6 +65,11 @@ class RunFolder:
     def has_progress(self) -> bool:
         return self.saved_mark.exists() or self.model.exists() or bool(list_checkpoints(self.checkpoints))
 
+    def earlier_assets(self, init_from: Path | str | None) -> Path | None:
+        """A recipe's assets: this run's own on a resume, or else those of the weights that it starts from."""
+        own = _assets_of(self.path) if self.has_progress() else None
+        return own or (None if init_from is None else _assets_of(Path(init_from)))
+
     def claim(self) -> None:
         """Lock the folder, once it is known to be empty or a run's. The system drops the lock when we die."""
         if self._lock.is_locked:
@@ -89,6 +94,10 @@ class RunFolder:
             raise TrainerError(f"cannot write in {self.path}: {error.strerror}. Give a writable --out") from error
         for folder in (self.path, self.checkpoints):
             disk.sweep(folder)
+
+    def mark_stopped(self) -> None:
+        self.stopped_mark.touch()
+        self.stop_file.unlink(missing_ok=True)
 
     def release(self) -> None:
         self._lock.release(force=True)
@@ -120,19 +129,21 @@ class RunFolder:
         if (record := self._begun()) is None:
             return []
         old, new = record["settings"], settings(config)
-        if (theirs := record["recipe"]) != (ours := getattr(config, "_recipe", None)):
+        if (theirs := record["recipe"]) != (ours := config._recipe):
             raise InputError(
                 f"{self.path} holds another run, of {theirs or 'a script'} and not of {ours or 'a script'}. "
                 "Nothing was changed. Give another --out"
             )
-        known = (name for name in new if name in old and name not in config._free and (data or new[name] is not None))
+        free = marked(type(config), FREE)
+        known = (name for name in new if name in old and name not in free and (data or new[name] is not None))
         names = [name for name in known if old[name] != new[name]]
         changes = {flag(name): (old[name], new[name]) for name in names}
-        fixed = [flag(name) for name in names if name in config._fixed]
+        fixed = [flag(name) for name in names if name in marked(type(config), FIXED)]
         for split, name in (("train", "the training data"), ("val", "the validation data")) if data else ():
             if data and record["data"][split] != data[split]:
                 changes[name] = (record["data"][split], data[split])
-                fixed += [name] * (split == "train")
+                if split == "train":
+                    fixed.append(name)
         refused = fixed if config.allow_change else list(changes)
         if refused:
             told = "; ".join(
@@ -156,7 +167,7 @@ class RunFolder:
         record = {
             "made_by": "accelerate-trainer",
             "format": FORMAT,
-            "recipe": getattr(config, "_recipe", None),
+            "recipe": config._recipe,
             "settings": settings(config),
             "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
             "versions": _versions(),
@@ -167,6 +178,12 @@ class RunFolder:
         if write is not None and not (self.assets.exists() and self.has_progress()):
             with disk.new_folder(self.assets) as scratch:
                 write(scratch)
+
+
+def _assets_of(path: Path) -> Path | None:
+    """Of a run, a checkpoint in a run, or an exported model."""
+    run = path.resolve().parent.parent if (path / MANIFEST).exists() else path
+    return next((folder for folder in (run / "assets", run / "model", run) if (folder / RECIPE).exists()), None)
 
 
 def _shown(value: Any) -> str:

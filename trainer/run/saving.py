@@ -1,23 +1,25 @@
 """All of a run's state, into checkpoints and back."""
 
-import time
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from torch import Tensor
 
 from trainer.backends.ranks import Ranks
-from trainer.backends.replicated import Backend, Piece
+from trainer.backends.replicated import Piece
 from trainer.checkpoint import disk, store, tree
 from trainer.checkpoint.manifest import FORMAT
 from trainer.checkpoint.reader import Checkpoint
-from trainer.checkpoint.state import TrainingState, refuse_other_names
 from trainer.checkpoint.writer import Snapshot, Writer
 from trainer.config import Config, settings
 from trainer.errors import InputError
 from trainer.report.metrics import METRICS
-from trainer.run.average import WeightAverage
+from trainer.run.clock import Clock
 from trainer.run.folder import RunFolder
+from trainer.run.opening import Opened
 from trainer.seeding import global_state, set_global_state
+from trainer.training.learner import Learner, refuse_other_names
+from trainer.training.schedulers import review_schedulers
 
 
 def checkpoint_to_resume(folder: RunFolder, config: Config, ranks: Ranks) -> Checkpoint | None:
@@ -36,69 +38,76 @@ def checkpoint_to_resume(folder: RunFolder, config: Config, ranks: Ranks) -> Che
 
 
 class Saver:
-    def __init__(
-        self,
-        folder: RunFolder,
-        config: Config,
-        backend: Backend,
-        ranks: Ranks,
-        save_frozen: bool,
-        parts: dict[str, Any],
-        extras: dict[str, Any],
-    ) -> None:
-        """`parts` are the run's own objects with a state_dict, and `extras` the user's."""
-        self._folder, self._config, self._backend, self._ranks = folder, config, backend, ranks
-        self._objects = {"parts": parts, "extras": extras}
+    def __init__(self, opened: Opened, clock: Clock, learner: Learner, parts: dict[str, Any]) -> None:
+        """`parts` are the run's own objects with a state_dict."""
+        self._opened, self._clock, self._learner = opened, clock, learner
+        self._folder, self._config, self._ranks = opened.folder, opened.setup.config, opened.ranks
+        self._objects: dict[str, dict[str, Any]] = {"parts": parts, "extras": {}}
+        self._writer = Writer(opened.folder.checkpoints)
+        self._saved_step = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        """A checkpoint on its way is the best thing to leave behind, unless it waits for a dead rank."""
+        if error is None:
+            self._writer.wait()
+        elif not isinstance(error, KeyboardInterrupt):
+            with suppress(Exception):
+                self._writer.wait(60 if self._ranks.size > 1 else None)
+        self._writer.abandon()
+
+    def restore(self, extras: dict[str, Any]) -> None:
         for name, extra in extras.items():
             if not (hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
                 raise InputError(f"{name}, given to run.restore, needs the methods state_dict and load_state_dict")
             tree.encode(extra.state_dict(), name, {})  # so that it fails now, and not at the first save
-        self.state = TrainingState(backend, save_frozen)
-        self.average: WeightAverage | None = None
-        self.writer = Writer(folder.checkpoints)
-        self.saved_step = 0
-        self._saved_at = time.monotonic()
+        self._objects["extras"].update(extras)
+        if self._opened.finished:
+            self._clock.step = self._ranks.on_main(self._folder.summary)["run_step"]  # type: ignore[index]
+            return
+        review_schedulers(self._learner.backend.optimizer, extras, {c["setting"] for c in self._opened.changes})
+        checkpoint = checkpoint_to_resume(self._folder, self._config, self._ranks)
+        self._learner.start(checkpoint)
+        if checkpoint is None:
+            return
+        refuse_other_names(extras, checkpoint.state["extras"], str(checkpoint.folder))
+        for kind, objects in self._objects.items():
+            for name, holder in objects.items():
+                holder.load_state_dict(checkpoint.decode(checkpoint.state[kind][name]))
+        self._clock.step = self._saved_step = checkpoint.state["step"]
+        self._clock.evaluation_owed = checkpoint.state["evaluation_owed"]
+        if own := checkpoint.rank_state(self._ranks.rank):
+            set_global_state(own["rng"], self._opened.accelerator.device)
 
-    def restore(self, checkpoint: Checkpoint | None) -> None:
-        if checkpoint is not None:
-            self.state.load(checkpoint)
-            refuse_other_names(self._objects["extras"], checkpoint.state["extras"], str(checkpoint.folder))
-            for kind, objects in self._objects.items():
-                for name, holder in objects.items():
-                    holder.load_state_dict(checkpoint.decode(checkpoint.state[kind][name]))
-            self.saved_step = checkpoint.state["step"]
-        if self._config.ema:
-            self.average = WeightAverage(self._backend, self.state, self._config.ema)
-        if checkpoint is not None:
-            if self.average:
-                self.average.load(checkpoint)
-            if own := checkpoint.rank_state(self._ranks.rank):
-                set_global_state(own["rng"], self._backend.accelerator.device)
+    def end_step(self) -> None:
+        if self._clock.steps_since_start == 1:  # the optimizer has its state, so what cannot be saved is refused now
+            self._writer.reserve(self._learner.capture({})[0])
+        self._writer.raise_if_failed()
 
-    def get_ready(self) -> None:
-        """Once the optimizer has its state. What cannot be saved is refused now, and not at the first save."""
-        self.writer.reserve(self.state.capture({})[0])
-
-    def is_overdue(self) -> bool:
-        return 0 < self._config.save_minutes * 60 <= time.monotonic() - self._saved_at
-
-    def save(self, step: int, best_step: int | None, evaluation_owed: bool) -> None:
-        if step != self.saved_step:
-            self.writer.start(self._snapshot(step, evaluation_owed), lambda: self._after_publishing(best_step))
-            self.saved_step, self._saved_at = step, time.monotonic()
-        if not self._config.background_save:
-            self.writer.wait()
+    def save(self, wait: bool = False) -> None:
+        step, best_step = self._clock.step, self._objects["parts"]["best"].step
+        self._learner.ledger.settle()
+        if step == self._config.steps:
+            self._learner.ledger.refuse_if_nothing_was_learnt(step)
+        if step != self._saved_step:
+            snapshot = self._snapshot(step, self._clock.evaluation_owed)
+            self._writer.start(snapshot, lambda: self._after_publishing(best_step))
+            self._saved_step = step
+        self._clock.saved()
+        if wait or not self._config.background_save:
+            self._writer.wait()
 
     def _snapshot(self, step: int, evaluation_owed: bool) -> Snapshot:
         tensors: dict[str, Tensor] = {}
-        pieces, state = self.state.capture(tensors)
+        pieces, state = self._learner.capture(tensors)
         finite = {name for name in pieces if name.startswith("optimizer/")}
-        finite |= {f"model/{name}" for name in self._backend.shapes.keys() - self._backend.frozen}
+        finite |= {f"model/{name}" for name in self._learner.backend.shapes.keys() - self._learner.backend.frozen}
         for kind, objects in self._objects.items():
             state[kind] = {name: tree.encode(o.state_dict(), f"{kind}/{name}", tensors) for name, o in objects.items()}
-        pieces |= self.average.pieces() if self.average else {}
         own: dict[str, Tensor] = {}
-        rng = tree.encode(global_state(self._backend.accelerator.device), f"rng/{self._ranks.rank}", own)
+        rng = tree.encode(global_state(self._opened.accelerator.device), f"rng/{self._ranks.rank}", own)
         # The small tensors go with the JSON that names them: the main process's, and each one's generators.
         own |= tensors if self._ranks.is_main else {}
         pieces |= {name: Piece(tensor, tuple(tensor.shape), 0) for name, tensor in own.items()}

@@ -3,15 +3,16 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.checkpoint.export import SUMMARY, checkpoint_weights, read_model
 from trainer.checkpoint.manifest import MANIFEST, find_damage, list_checkpoints
 from trainer.checkpoint.reader import Checkpoint
-from trainer.checkpoint.state import refuse_other_names
 from trainer.errors import InputError
 from trainer.messages import say
 from trainer.run.folder import RunFolder
+from trainer.task import RecipeTask, Task
+from trainer.training.learner import refuse_other_names
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -33,23 +34,18 @@ def weights_at(path: Path) -> dict[str, Tensor]:
     raise InputError(f"{path} holds no trained weights. Give a run folder with a checkpoint, or an exported model")
 
 
-def with_new_head(model: nn.Module) -> nn.Module:
-    """Marks the last layer as one for other classes, which its shape cannot show if there are as many."""
-    vars(model)["_has_new_head"] = True
-    return model
-
-
 @torch.no_grad()
-def warm_start(model: nn.Module, path: Path, save_frozen: bool) -> None:
+def warm_start(task: Task, path: Path) -> None:
     """Only the last layer may differ, in its number of outputs: new classes get a new head."""
+    model, new_head = task.model, isinstance(task, RecipeTask) and task.new_head
     weights, ours = weights_at(path), model.state_dict()
-    needed = {name for name, p in model.named_parameters() if save_frozen or p.requires_grad}
+    needed = {name for name, p in model.named_parameters() if task.save_frozen or p.requires_grad}
     refuse_other_names(needed | (weights.keys() & ours.keys()), weights, f"--init-from {path}")
     left_out = dict(model.named_parameters()).keys() - needed
     head = list(dict(model.named_parameters()))[-1].rpartition(".")[0]
     for name, value in weights.items():
         same, in_head = value.shape == ours[name].shape, name.rpartition(".")[0] == head
-        if in_head and value.shape[1:] == ours[name].shape[1:] and (not same or "_has_new_head" in vars(model)):
+        if in_head and value.shape[1:] == ours[name].shape[1:] and (not same or new_head):
             say(f"{name} starts anew: its outputs are not those of {path}")
         elif same and name in left_out and not torch.equal(ours[name], value):
             raise InputError(

@@ -1,10 +1,10 @@
 """The settings that say where data is and how to read it. This module does not import torch."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.config import Config
+from trainer.config import FIXED, FREE, Config
 from trainer.errors import InputError
 
 Format = Literal["text", "json", "csv", "xlsx", "parquet", "arrow", "webdataset"]
@@ -12,28 +12,26 @@ Format = Literal["text", "json", "csv", "xlsx", "parquet", "arrow", "webdataset"
 
 @dataclass(kw_only=True)
 class DataConfig(Config):
-    data: str | None = None
-    """A file, folder, glob, URL or Hub dataset."""
-    val_data: str | None = None
-    """By default the source's validation or test split, else 10% held out."""
-    subset: str | None = None
-    """The Hub dataset's subset (its config name)."""
-    split: str | None = None
-    """The split to train on; by default train."""
-    val_split: str | None = None
-    """The split to evaluate on."""
-    streaming: bool = False
-    """Read the data as training goes, in bounded memory, with no index and no copy."""
-    format: Format | None = None
-    """By default told from the file's name and first bytes."""
-    encoding: str | None = None
-    """Such as utf-8 or cp1250; by default detected."""
-    separator: str | None = None
-    """A table's separator, one character or `tab`; by default detected."""
+    """Where the data lies may change on a resume. What it holds is compared by its fingerprint."""
 
-    # Where the data lies is free to change. What it holds is compared by its fingerprint.
-    _free = Config._free | {"data", "val_data", "subset", "split", "val_split"}
-    _fixed = Config._fixed | {"streaming", "format", "encoding", "separator"}
+    data: str | None = field(default=None, metadata=FREE)
+    """A file, folder, glob, URL or Hub dataset."""
+    val_data: str | None = field(default=None, metadata=FREE)
+    """By default the source's validation or test split, else 10% held out."""
+    subset: str | None = field(default=None, metadata=FREE)
+    """The Hub dataset's subset (its config name)."""
+    split: str | None = field(default=None, metadata=FREE)
+    """The split to train on; by default train."""
+    val_split: str | None = field(default=None, metadata=FREE)
+    """The split to evaluate on."""
+    streaming: bool = field(default=False, metadata=FIXED)
+    """Read the data as training goes, in bounded memory, with no index and no copy."""
+    format: Format | None = field(default=None, metadata=FIXED)
+    """By default told from the file's name and first bytes."""
+    encoding: str | None = field(default=None, metadata=FIXED)
+    """Such as utf-8 or cp1250; by default detected."""
+    separator: str | None = field(default=None, metadata=FIXED)
+    """A table's separator, one character or `tab`; by default detected."""
 
     def validate(self) -> None:
         super().validate()

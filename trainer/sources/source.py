@@ -139,7 +139,10 @@ class Source:
         return [reader(Span(file, encoding, start, min(start + UNIT_BYTES, file.size))) for start in starts]
 
 
-def open_sources(config: DataConfig, usual: str, by_line: bool = False) -> tuple[Source, Source | None]:
+Sources = tuple[Source, Source | None]
+
+
+def open_sources(config: DataConfig, usual: str, by_line: bool = False) -> Sources:
     """The training source, and the validation source if there is one. For scoring, both are --val-data."""
 
     def source(located: Located, split: str) -> Source:

@@ -18,10 +18,10 @@ from trainer.errors import TrainerError
 from trainer.loop import train
 from trainer.messages import quiet, say
 from trainer.run.folder import RunFolder
-from trainer.run.setup import set_up
 from trainer.seeding import borrowed_globals
 from trainer.task import Build, Loop, Task
 from trainer.tools.probes import Failed, Probes, Skipped
+from trainer.training.setup import set_up
 
 
 def check(build: Build | Task, config: Config | None = None, loop: Loop | None = None) -> None:
@@ -30,7 +30,8 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
     config.validate()
     fresh = _fresh_tasks(build)
     with tempfile.TemporaryDirectory() as scratch, borrowed_globals():
-        probes = Probes(set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None)))
+        earlier = RunFolder(scratch).earlier_assets(config.init_from)
+        probes = Probes(set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None), earlier))
         runs = _ShortRuns(fresh, config, loop, Path(scratch))
         checks: dict[str, Callable[[], str]] = {
             "shapes": probes.shapes,
@@ -59,7 +60,8 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
                 # After a failure, the same fault breaks the later checks too.
                 outcome, detail = "skip" if failures else "FAIL", f"it could not run: {type(error).__name__}: {error}"
             say(f"{outcome:5} {name}: {detail}")
-            failures += [f"{name}: {detail}"] * (outcome == "FAIL")
+            if outcome == "FAIL":
+                failures.append(f"{name}: {detail}")
     if failures:
         raise TrainerError(f"{len(failures)} of {len(checks)} checks failed:\n  " + "\n  ".join(failures))
 
@@ -81,7 +83,7 @@ class _ShortRuns:
 
     def _run(self, name: str) -> dict[str, Any]:
         config = replace(self._config, out=self._scratch / name)
-        self._loop(lambda config: replace(self._build(config), preview=None), config)
+        self._loop(lambda *given: replace(self._build(*given), preview=None), config)
         return {key: value.clone() for key, value in read_model(RunFolder(config.out).model).items()}
 
     @cached_property

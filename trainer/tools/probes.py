@@ -23,11 +23,11 @@ from trainer.data.examples import Job
 from trainer.data.fingerprint import digest
 from trainer.data.indexed import Rows, plain_label
 from trainer.errors import TrainerError
-from trainer.evaluate import evaluation_mode
 from trainer.messages import listing
-from trainer.optim import make_optimizer
-from trainer.run.setup import Setup
 from trainer.seeding import seed_globals
+from trainer.training.evaluation import evaluation_mode
+from trainer.training.optim import make_optimizer
+from trainer.training.setup import Setup
 
 _SCAN_SECONDS, _OVERFIT_SECONDS, _OVERFIT_STEPS = 4, 20, 1000
 
@@ -102,7 +102,7 @@ class Probes:
         return next(self._batches(8))[0]
 
     def _sums(self, batch: Any, seed: int = 0) -> dict[str, float]:
-        with evaluation_mode(self._model, self._device), torch.no_grad(), self._spy:
+        with evaluation_mode([self._model], self._device), torch.no_grad(), self._spy:
             seed_globals(seed, self._device)
             return {name: float(value) for name, value in self._task.loss(self._model, batch).items()}
 
@@ -258,7 +258,7 @@ class Probes:
         config = replace(self._setup.config, lr=min(max(self._setup.config.lr, 3e-4), 3e-3), weight_decay=0)
         optimizer, deadline = make_optimizer(self._task, config), time.monotonic() + _OVERFIT_SECONDS
         losses: list[float] = []
-        with evaluation_mode(self._model, self._device), torch.backends.cudnn.flags(enabled=False):
+        with evaluation_mode([self._model], self._device), torch.backends.cudnn.flags(enabled=False):
             while len(losses) < _OVERFIT_STEPS and time.monotonic() < deadline:
                 optimizer.zero_grad()
                 with self._spy:

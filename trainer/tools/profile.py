@@ -4,20 +4,16 @@ import os
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 import torch
-from accelerate import Accelerator
-from accelerate.optimizer import AcceleratedOptimizer
 
+from trainer import phases
 from trainer.config import Config
-from trainer.data.batches import Batches
 from trainer.messages import quiet, say
 from trainer.report.speed import compiled_graphs, peak_memory
 from trainer.task import Build, Loop, Task
@@ -43,53 +39,42 @@ class _Trial:
     step_seconds: float = 0.0
     recompiles: int = 0
     state_bytes: int = 0
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     profiler: Any = None
-    _seen: int = 0
+    _steps_begun: int = 0
     _began: float = 0.0
+    _phase: str = "other"
+    _entered: float = 0.0
+    _traced_phase: ExitStack = field(default_factory=ExitStack)
 
     def run(self, build: Build, config: Config, loop: Loop) -> "_Trial":
-        def timed_build(config: Config) -> Task:
-            task = build(config)
+        def measured_build(*given: Any) -> Task:
+            task = build(*given)
             self.state_bytes = sum(p.nbytes * (4 if p.requires_grad else 1) for p in task.model.parameters())
-            return replace(task, loss=self._timed("forward", task.loss), flops=task.flops or 0.0)
+            return replace(task, flops=task.flops or 0.0)
 
-        def next_batch(batches: Batches) -> Any:
-            self.device = batches._device
-            self._begin_step()
-            return fetch(batches)
-
-        fetch = self._timed("data", Batches.__next__)
-        with ExitStack() as stack, quiet(), suppress(_Done):
-            stack.enter_context(patch.object(Batches, "__next__", next_batch))
-            for owner, name, phase in (
-                (Accelerator, "backward", "backward"),
-                (Accelerator, "clip_grad_norm_", "optimizer"),
-                (AcceleratedOptimizer, "step", "optimizer"),
-            ):
-                stack.enter_context(patch.object(owner, name, self._timed(phase, getattr(owner, name))))
-            out, never = Path(stack.enter_context(tempfile.TemporaryDirectory())), 10**9
+        with tempfile.TemporaryDirectory() as out, phases.listening(self._enter), quiet(), suppress(_Done):
+            never = 10**9
             endless: Any = {"steps": never, "epochs": None, "log_every": never, "eval_every": 0, "save_every": 0}
-            loop(timed_build, replace(config, out=out, trackers=(), time_limit=None, save_minutes=0, **endless))
+            config = replace(config, out=Path(out), trackers=(), time_limit=None, save_minutes=0, **endless)
+            loop(measured_build, config)
         return self
 
-    def _timed(self, phase: str, work: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if self.profiler is not None:
-                with torch.profiler.record_function(phase):
-                    return work(*args, **kwargs)
-            began = time.perf_counter()
-            result = work(*args, **kwargs)
+    def _enter(self, phase: str) -> None:
+        self._traced_phase.close()
+        if self.profiler is None:
             if self.device.type != "cpu":
                 torch.accelerator.synchronize()
-            self.seconds[phase] += time.perf_counter() - began
-            return result
-
-        return timed
+            self.seconds[self._phase] += time.perf_counter() - self._entered
+        if (self._phase, phase) == ("other", "data"):
+            self._begin_step()
+        if self.profiler is not None:
+            self._traced_phase.enter_context(torch.profiler.record_function(phase))
+        self._phase, self._entered = phase, time.perf_counter()
 
     def _begin_step(self) -> None:
-        self._seen += 1
-        now, timed = time.perf_counter(), self._seen - 1 - _WARM_STEPS
+        self._steps_begun += 1
+        now, timed = time.perf_counter(), self._steps_begun - 1 - _WARM_STEPS
         if timed == 0:
             self.seconds.clear()
             self._began, self.recompiles = now, -compiled_graphs()
@@ -119,10 +104,10 @@ def profile(build: Build, config: Config, loop: Loop) -> None:
     print_table([[f"  {name}", _ms(share * trial.step_seconds), f"{share:.0%}"] for name, share in shares.items()])
     _print_operators(trial)
     syncs = _syncs(trial) / _TRACED_STEPS
-    on_cpu = " (reads of a tensor's value, each of which would stall a GPU)" * (trial.device.type == "cpu")
+    on_cpu = " (reads of a tensor's value, each of which would stall a GPU)" if trial.device.type == "cpu" else ""
     say(f"device syncs in a step's forward and backward: {syncs:g}{on_cpu}")
     say(f"recompiles after warm-up: {trial.recompiles}")
-    used = peak_memory(trial.device) - resident * (trial.device.type == "cpu")
+    used = peak_memory(trial.device) - (resident if trial.device.type == "cpu" else 0)
     say(
         f"memory: {used / 2**20:,.0f} MB at the peak, against an estimate of {trial.state_bytes / 2**20:,.1f} MB for "
         "weights, gradients and optimizer; the rest is activations, data and workspace"
@@ -151,7 +136,7 @@ def _ms(seconds: float) -> str:
 
 def _print_operators(trial: _Trial) -> None:
     measure = "self_cpu_time_total" if trial.device.type == "cpu" else "self_device_time_total"
-    labels = (*_PHASES, "Optimizer.", "enumerate(", "autograd::")
+    labels = (*_PHASES, "other", "Optimizer.", "enumerate(", "autograd::")
     events = [event for event in trial.profiler.key_averages() if not event.key.startswith(labels)]
     if trial.device.type != "cpu":  # a kernel is listed beside the operator that launched it
         events = [event for event in events if event.device_type.name != "CPU"]
@@ -186,16 +171,20 @@ def _verdict(trial: _Trial, shares: dict[str, float], times: dict[int, float], s
     if shares["data"] > 0.25:
         gain = trial.step_seconds / times[best]
         remedy = (
-            f"--workers {best} makes a step {gain:.1f} times as fast" if gain > 1.15 else "More workers do not help"
+            f"--workers {best} makes a step {gain:.1f} times as fast"
+            if gain > 1.15
+            else "More workers do not help, so make the transform cheaper or do its work once beforehand"
         )
-        return f"the data is the bottleneck: {shares['data']:.0%} of a step waits for it. {remedy}" + (
-            ", so make the transform cheaper or do its work once beforehand" * (gain <= 1.15)
-        )
+        return f"the data is the bottleneck: {shares['data']:.0%} of a step waits for it. {remedy}"
     if trial.step_seconds < 0.005 or compute < 0.5:
         return "a step is so small that its fixed costs, the optimizer's included, dominate. Raise --batch-size"
     on_gpu = trial.device.type != "cpu"
-    advice = ["--compile"] * (not config.compile) + ["--precision bf16"] * (on_gpu and config.precision is None)
-    advice += ["a larger --micro-batch-size"] * bool(config.micro_batch_size or config.grad_accum)
-    advice += ["taking .item() and such out of the loss"] * bool(syncs and on_gpu)
-    advice += ["more processes, with accelerate_configs/ddp.yaml" if on_gpu else "a GPU"]
+    options = {
+        "--compile": not config.compile,
+        "--precision bf16": on_gpu and config.precision is None,
+        "a larger --micro-batch-size": config.micro_batch_size or config.grad_accum,
+        "taking .item() and such out of the loss": on_gpu and syncs,
+        "more processes, with accelerate_configs/ddp.yaml" if on_gpu else "a GPU": True,
+    }
+    advice = [option for option, applies in options.items() if applies]
     return f"compute is the bottleneck: {compute:.0%} of a step is forward and backward. Try {', or '.join(advice)}"

@@ -23,15 +23,16 @@ from trainer.messages import say
 from trainer.report.console import figures
 from trainer.report.metrics import read_metrics
 from trainer.run.folder import RunFolder
-from trainer.run.setup import Setup, set_up
 from trainer.seeding import borrowed_globals
 from trainer.sources.rows import WHERE
 from trainer.task import Build
+from trainer.training.setup import Setup, set_up
 
 
 def replay(build: Build, config: Config, step: int) -> None:
     folder = RunFolder(config.out)
-    setup = set_up(build, replace(folder.with_its_warmup(config), micro_batch_size=None, grad_accum=None))
+    config = replace(folder.with_its_warmup(config), micro_batch_size=None, grad_accum=None)
+    setup = set_up(build, config, folder.earlier_assets(config.init_from))
     folder.changes(setup.config, setup.fingerprints())  # with other settings it would show other examples
     if not 1 <= step <= (setup.config.steps or 0):
         raise InputError(f"--replay {step} is outside the run, whose steps are 1 to {setup.config.steps}")
@@ -83,7 +84,7 @@ def _origin(data: Any, item: Any) -> str:
     indexed = isinstance(data, Rows)
     row = item if not indexed else None if data.may_draw else data.row(int(item))
     where = row.get(WHERE) if isinstance(row, dict) else None
-    return f" row {item}" * indexed + f" ({where})" * bool(where)
+    return (f" row {item}" if indexed else "") + (f" ({where})" if where else "")
 
 
 def describe(value: Any) -> str:

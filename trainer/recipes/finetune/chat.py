@@ -12,7 +12,7 @@ import numpy as np
 from trainer.data.stream import note_skipped
 from trainer.errors import BadRecord, InputError
 from trainer.messages import listing
-from trainer.recipes.configs import FinetuneConfig
+from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.sources.rows import (
     CONTINUES,
     WHERE,

@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.evaluate import evaluation_mode
-from trainer.recipes.chat import token_ids
+from trainer.data.collate import to_device
+from trainer.recipes.finetune.chat import token_ids
 from trainer.recipes.pretrained import transformers
+from trainer.training.evaluation import evaluation_mode
 
 _ATTENTION = "trainer_packed"
 
@@ -89,18 +90,20 @@ def choose_batches(model: Any, context: int) -> CausalBatches:
     settings = model.config.get_text_config()
     # A short trial cannot show a window or a chunk that only longer rows reach.
     reaches = [getattr(settings, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    if model.config._attn_implementation != "sdpa" or any(reach and reach < context for reach in reaches):
+    attention = model.config._attn_implementation
+    if attention not in ("sdpa", _ATTENTION) or any(reach and reach < context for reach in reaches):
         return padded
     library = transformers("fine-tuning")
     library.AttentionInterface.register(_ATTENTION, _packed_attention)
     library.AttentionMaskInterface.register(_ATTENTION, library.AttentionMaskInterface()["sdpa"])
     packed = CausalBatches(packed=True, selects_logits="logits_to_keep" in inspect.signature(model.forward).parameters)
     trial = [np.arange(first, first + min(length, context), dtype=np.int32) for first, length in ((3, 6), (11, 4))]
-    with evaluation_mode(model, torch.device("cpu")), torch.no_grad():
-        expected = padded.logits(model, padded.collate(trial)).float()
+    with evaluation_mode([model], model.device), torch.no_grad():
+        expected = padded.logits(model, to_device(padded.collate(trial), model.device)).float()
         try:
             model.set_attn_implementation(_ATTENTION)
-            error = (packed.logits(model, packed.collate(trial)) - expected).norm() / expected.norm()
+            found = packed.logits(model, to_device(packed.collate(trial), model.device))
+            error = (found - expected).norm() / expected.norm()
             if error < (1e-4 if model.dtype == torch.float32 else 3e-2):
                 return packed
         except (TypeError, ValueError, RuntimeError, IndexError):

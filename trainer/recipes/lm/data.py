@@ -16,9 +16,9 @@ from trainer.data.examples import SeededTransform
 from trainer.data.indexed import HOLDOUT_SHARE, Rows, hold_out
 from trainer.data.stream import note_skipped
 from trainer.errors import BadRecord, InputError
-from trainer.recipes.configs import LMConfig
+from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.tokenizers import Tokenizer
 from trainer.recipes.sampling import IGNORED
-from trainer.recipes.tokenizers import Tokenizer
 from trainer.seeding import derive
 from trainer.sources.blobs import Blobs, cached_blobs
 from trainer.sources.cache import cached, cached_json

@@ -14,7 +14,7 @@ import numpy as np
 from trainer.errors import InputError
 from trainer.messages import say, warn
 from trainer.recipes.classes import label_text
-from trainer.recipes.configs import TabularConfig
+from trainer.recipes.tabular.config import TabularConfig
 from trainer.sources.numbers import is_code, is_missing_number, readings
 from trainer.sources.rows import WHERE, Row, column_key, columns_of, find_column, tidy
 
@@ -201,7 +201,8 @@ class Features:
         for name, fitted in self.numbers.items():
             values = table.numbers(name)
             numbers.append(np.nan_to_num((values - fitted["mean"]) / fitted["std"]))
-            numbers += [np.isnan(values)] * fitted["gaps"]
+            if fitted["gaps"]:
+                numbers.append(np.isnan(values))
         for name, known in self.categories.items():
             numbering = {value: number for number, value in enumerate(known, first)}
             ids.append([numbering.get(text, 0) for text in table.categories(name)])

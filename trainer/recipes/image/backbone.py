@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from trainer.errors import InputError
-from trainer.recipes.configs import ImageConfig
+from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.pretrained import from_pretrained, transformers
 
 _HEAD_RATE = 10.0

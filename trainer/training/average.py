@@ -1,6 +1,6 @@
 """An exponential moving average of the weights. Each process averages only the part that it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -8,23 +8,22 @@ import torch
 
 from trainer.backends.replicated import Backend, Piece
 from trainer.checkpoint.reader import Checkpoint
-from trainer.checkpoint.state import TrainingState
 
 
 class WeightAverage:
-    def __init__(self, backend: Backend, state: TrainingState, decay: float) -> None:
-        self._backend, self._state, self._decay = backend, state, decay
+    def __init__(self, backend: Backend, weights: Callable[[], dict[str, Piece]], decay: float) -> None:
+        self._backend, self._weights, self._decay = backend, weights, decay
         # A mask of infinities cannot be averaged, nor can a counter; frozen weights need not be.
         self._averaged = {
             name: replace(piece, data=piece.data.to(torch.promote_types(piece.data.dtype, torch.float32), copy=True))
-            for name, piece in state.weights().items()
+            for name, piece in weights().items()
             if name not in backend.frozen and piece.data.is_floating_point() and bool(piece.data.isfinite().all())
         }
 
     def update(self, step: int) -> None:
         # Early on the decay is lower, so that the random first weights are soon forgotten.
         decay = min(self._decay, (1 + step) / (10 + step))
-        weights, averages = self._state.weights(), [piece.data for piece in self._averaged.values()]
+        weights, averages = self._weights(), [piece.data for piece in self._averaged.values()]
         live = [weights[name].data.to(piece.data.dtype) for name, piece in self._averaged.items()]
         torch._foreach_lerp_(averages, live, 1 - decay)
 
@@ -39,7 +38,7 @@ class WeightAverage:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """The model has the average for the length of the block."""
-        weights = self._state.weights()
+        weights = self._weights()
         kept = {name: weights[name].data.clone() for name in self._averaged}
         for name, piece in self._averaged.items():
             weights[name].data.copy_(piece.data)

@@ -1,29 +1,66 @@
-"""The model, the optimizer and the loss scaler, into a checkpoint and back."""
+"""One model with its optimizer, guard and weight average; and their state, into a checkpoint and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainer.backends.replicated import Backend, Piece
+from trainer.backends.accelerator import make_backend
+from trainer.backends.replicated import Piece
 from trainer.checkpoint import tree
 from trainer.checkpoint.reader import Checkpoint
+from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import listing
+from trainer.task import Task
+from trainer.training.average import WeightAverage
+from trainer.training.guard import Guard
+from trainer.training.ledger import Ledger
 
 
-class TrainingState:
-    def __init__(self, backend: Backend, save_frozen: bool) -> None:
-        self._backend = backend
-        self._left_out = set() if save_frozen else backend.frozen
+class Learner:
+    """Made before `accelerator.prepare`, and attached after it."""
+
+    def __init__(self, accelerator: Accelerator, task: Task, config: Config) -> None:
+        self.backend, self._decay = make_backend(accelerator, task.model, config), config.ema
+        self._left_out = set() if task.save_frozen else self.backend.frozen
+        self.ledger = Ledger(config.max_bad_steps)
+        self.average: WeightAverage | None = None
+
+    def attach(self, prepared: nn.Module, optimizer: Any) -> None:
+        self.backend.attach(prepared, optimizer)
         self._first_groups = self._groups()
 
+    def start(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is not None:
+            self._load(checkpoint)
+        self.guard = Guard(self.backend)
+        if self._decay:
+            self.average = WeightAverage(self.backend, self.weights, self._decay)
+            if checkpoint is not None:
+                self.average.load(checkpoint)
+
+    def end_step(self, step: int, count: int) -> None:
+        self.ledger.add(self.guard.take_entry(step, count))
+        if self.average:
+            self.average.update(step)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[nn.Module]:
+        with self.average.in_place() if self.average else nullcontext(), self.backend.evaluating() as model:
+            yield model
+
+    def close(self) -> None:
+        self.backend.close()
+
     def weights(self) -> dict[str, Piece]:
-        return {name: piece for name, piece in self._backend.weights().items() if name not in self._left_out}
+        return {name: piece for name, piece in self.backend.weights().items() if name not in self._left_out}
 
     def capture(self, tensors: dict[str, Tensor]) -> tuple[dict[str, Piece], dict[str, Any]]:
         """The large tensors as pieces, and JSON for the rest, whose small tensors go into `tensors`."""
-        backend = self._backend
+        backend = self.backend
         pieces = {f"model/{name}": piece for name, piece in self.weights().items()}
         values: dict[str, dict[str, Any]] = {}
         for name, state in backend.optimizer_state().items():
@@ -38,7 +75,7 @@ class TrainingState:
             for group, first in zip(self._groups(), self._first_groups, strict=True)
         ]
         extra = {name: module.get_extra_state() for name, module in _with_extra_state(backend.model)}
-        return pieces, {
+        return pieces | (self.average.pieces() if self.average else {}), {
             "aliases": {alias: name for alias, name in backend.aliases.items() if name not in self._left_out},
             "optimizer_values": tree.encode(values, "optimizer_values", tensors),
             "optimizer_groups": tree.encode(changed, "optimizer_groups", tensors),
@@ -51,10 +88,10 @@ class TrainingState:
             if name in whole:  # an adapter's file has no buffers
                 start = piece.start or 0
                 piece.data.copy_(whole[name].view(-1)[start : start + piece.data.numel()].view(piece.data.shape))
-        self._backend.weights_changed()
+        self.backend.weights_changed()
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        backend, state, weights = self._backend, checkpoint.state, self.weights()
+    def _load(self, checkpoint: Checkpoint) -> None:
+        backend, state, weights = self.backend, checkpoint.state, self.weights()
         refuse_other_names(weights, checkpoint.names("model/"), str(checkpoint.folder))
         for name, piece in weights.items():
             checkpoint.read_into(f"model/{name}", piece)
@@ -74,7 +111,7 @@ class TrainingState:
         backend.load_scaler_state(state["scaler"])
 
     def _groups(self) -> list[dict[str, Any]]:
-        groups = self._backend.optimizer.param_groups
+        groups = self.backend.optimizer.param_groups
         return [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
 

@@ -14,21 +14,21 @@ from torch import Tensor, nn
 from trainer.backends.ranks import Ranks
 from trainer.checkpoint import disk
 from trainer.checkpoint.export import ADAPTER_CONFIG, SUMMARY, checkpoint_weights, read_model, write_model
-from trainer.checkpoint.manifest import MANIFEST, list_checkpoints, refuse_newer
-from trainer.checkpoint.state import refuse_other_names
+from trainer.checkpoint.manifest import MANIFEST, RECIPE, list_checkpoints, refuse_newer
 from trainer.data.batches import ValidationBatches, fingerprint, open_data
 from trainer.errors import InputError
-from trainer.evaluate import evaluate, evaluation_mode
 from trainer.messages import warn
+from trainer.recipes import CONFIGS, recipe_module
 from trainer.recipes.classes import classification_sums
-from trainer.recipes.configs import CONFIGS, RecipeConfig, recipe_module
-from trainer.recipes.pretrained import from_pretrained
+from trainer.recipes.predictor import Predictor
 from trainer.recipes.sampling import Sampling
-from trainer.recipes.saved import RECIPE, read_recipe, write_recipe
+from trainer.recipes.saved import read_recipe
 from trainer.report.metrics import best_record, read_metrics
 from trainer.run.folder import RunFolder
 from trainer.run.warm_start import open_checkpoint
 from trainer.sources.options import DataConfig
+from trainer.training.evaluation import evaluate, evaluation_mode
+from trainer.training.learner import refuse_other_names
 
 
 def load(run: str | os.PathLike[str], checkpoint: str | int | None = None) -> "Trained":
@@ -76,7 +76,7 @@ class Trained:
         self.recipe: str | None = self._saved and self._saved["recipe"]  # type: ignore[assignment]
         self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
-    def _config(self, stored: dict[str, Any]) -> RecipeConfig:
+    def _config(self, stored: dict[str, Any]) -> DataConfig:
         if self._saved is None or self.recipe not in CONFIGS:
             raise InputError(
                 "this run is of your own script, whose model only that script can build. In Python: "
@@ -86,17 +86,24 @@ class Trained:
         values = stored | self._saved["settings"] | {"init_from": None}
         return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
 
-    def _with_weights(self, model: nn.Module) -> nn.Module:
+    def _load_predictor(self) -> Any:
+        config = self._config({})
+        predictor = recipe_module(config._recipe, "predictor").load(config, self._assets)
+        model = predictor.model
         trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         refuse_other_names(trainable | (self.weights.keys() & model.state_dict()), self.weights, str(self._assets))
         model.load_state_dict(self.weights, strict=False)  # an adapter has no base weights
-        return model.to(self._device).eval()
+        predictor.module.to(self._device).eval()
+        return predictor
 
     @cached_property
+    def _predictor(self) -> Predictor:
+        return self._load_predictor()
+
+    @property
     def model(self) -> nn.Module:
         """The recipe's model with these weights, in eval mode."""
-        config = self._config({})
-        return self._with_weights(recipe_module(config._recipe).make_model(config, self._assets))
+        return self._predictor.model
 
     def predict(
         self, *inputs: Any, encoding: str | None = None, separator: str | None = None, **sampling: Any
@@ -104,9 +111,9 @@ class Trained:
         """Images (files, folders, PIL), tables (files, dicts) or prompts; see `trainer predict` for `sampling`."""
         config, options = self._config({"encoding": encoding, "separator": separator}), Sampling(**sampling)
         DataConfig.validate(config)
-        model = self.model
+        predictor = self._predictor
         with torch.inference_mode():
-            return list(recipe_module(config._recipe).predict(model, config, self._assets, inputs, options))
+            return list(predictor.predict(inputs, config, options))
 
     def evaluate(
         self, data: str | os.PathLike[str] | None = None, *, encoding: str | None = None, separator: str | None = None
@@ -115,18 +122,19 @@ class Trained:
         config = self._own_validation() if data is None else self._other_validation(os.fspath(data))
         config = replace(config, encoding=encoding or config.encoding, separator=separator or config.separator)
         DataConfig.validate(config)
-        task = recipe_module(config._recipe).build(config, self._assets)
-        model, validation = self._with_weights(task.model), open_data(task)[1]
+        predictor = self._predictor
+        task = recipe_module(config._recipe).task_for(predictor, config)
+        model, validation = predictor.model, open_data(task)[1]
         assert validation is not None
         if data is None and self._record and fingerprint(validation) != self._record["data"]["val"]:
             warn("the validation data has changed since the run, so these figures are not the run's own")
-        classes = (self._saved or {}).get("classes")
+        classes = predictor.classes
         confusion = torch.zeros(3, len(classes or ()), dtype=torch.int64)
 
         def loss(model: nn.Module, batch: Any) -> Any:
             if not classes:
                 return task.loss(model, batch)
-            logits = task.loss.logits(model, batch)
+            logits = predictor.module(*predictor.arguments(batch))
             guesses, labels = logits.argmax(1).cpu(), batch["label"].cpu()
             for row, counted in zip(confusion, (labels[guesses == labels], guesses, labels), strict=True):
                 row += counted.bincount(minlength=len(classes))
@@ -138,14 +146,14 @@ class Trained:
         batches = ValidationBatches(task, validation, config, ranks, device)
         with (
             closing(batches),
-            evaluation_mode(model, device),
+            evaluation_mode([model], device),
             torch.no_grad(),
             torch.autocast(device.type, half, bool(half)),
         ):
             scores: dict[str, Any] = evaluate(model, loss, batches, ranks, device) or {}
         return scores | ({"classes": _by_class(classes, confusion)} if classes else {})
 
-    def _own_validation(self) -> RecipeConfig:
+    def _own_validation(self) -> DataConfig:
         if self._record is None:
             raise InputError("an exported model does not know its validation data. Give --data, or the run folder")
         config, began_in = self._config(self._record["settings"]), Path(self._record["launch"]["directory"])
@@ -158,7 +166,7 @@ class Trained:
 
         return replace(config, data=found(config.data), val_data=found(config.val_data), workers=None)
 
-    def _other_validation(self, data: str) -> RecipeConfig:
+    def _other_validation(self, data: str) -> DataConfig:
         stored = self._record["settings"] if self._record else {}
         kept = {name: stored[name] for name in ("batch_size", "micro_batch_size", "skip_bad_rows") if name in stored}
         return replace(self._config(kept), data=None, val_data=data)
@@ -180,15 +188,10 @@ class Trained:
         return folder
 
     def _export_merged(self, folder: Path) -> None:
-        config: Any = self._config({})
-        merged = self._with_weights(recipe_module(config._recipe).make_model(config, self._assets))
-        merged = merged.merge_and_unload()  # type: ignore[operator]
+        merged = self._load_predictor().merged()
         with tempfile.TemporaryDirectory() as assets:
-            merged.config.save_pretrained(assets)
-            merged.generation_config.save_pretrained(assets)
-            from_pretrained("AutoTokenizer", self._assets).save_pretrained(assets)
-            write_recipe(Path(assets), replace(config, method="full"), converses=(self._saved or {})["converses"])
-            weights = {name: value.cpu().clone() for name, value in merged.state_dict().items()}
+            merged.save(Path(assets))
+            weights = {name: value.cpu().clone() for name, value in merged.model.state_dict().items()}
             write_model(weights, Path(assets), folder, {"step": self.step})
 
 

@@ -22,13 +22,13 @@ from trainer.data.stream import note_skipped
 from trainer.errors import BadRecord, InputError
 from trainer.messages import listing, say
 from trainer.recipes.classes import class_numbers, label_text, sorted_classes
-from trainer.recipes.configs import ImageConfig
+from trainer.recipes.image.config import ImageConfig
 from trainer.sources.blobs import Blobs, cached_blobs
 from trainer.sources.cache import cached_json
 from trainer.sources.files import File, files_fingerprint
 from trainer.sources.images import image_reference, open_image
 from trainer.sources.rows import WHERE, Row, cell, choose_column, columns_of
-from trainer.sources.source import Source
+from trainer.sources.source import Source, open_sources
 
 LARGEST_DEFAULT_SIZE = 64
 
@@ -91,6 +91,13 @@ class Labelled:
             sides.append(min(image.size))
             grey &= bool(np.ptp(np.asarray(image.resize((16, 16))), axis=2).max() <= 2)
         return max(8, min(LARGEST_DEFAULT_SIZE, statistics.median_low(sides or [32]))), grey
+
+
+def open_labelled(config: ImageConfig, names: Sequence[str] = ()) -> tuple[Labelled, Labelled | None]:
+    """The training and validation images. `names` are those of numbered labels, where the data has none."""
+    train_source, val_source = open_sources(config, "parquet")
+    train = Labelled(train_source, config, names)
+    return train, Labelled(val_source, config, train.names) if val_source else None
 
 
 def square(image: Image.Image, size: int) -> np.ndarray:

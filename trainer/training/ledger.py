@@ -43,6 +43,8 @@ class Ledger:
 
     def add(self, entry: Entry) -> None:
         self._pending.append(entry)
+        if entry.figures.is_cpu:
+            self.settle()
 
     def settle(self) -> None:
         """Read the pending steps. On a GPU this waits for them, so it is done only to log, evaluate or save."""

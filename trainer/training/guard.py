@@ -10,8 +10,8 @@ from torch import Tensor
 from trainer.backends.buffers import Buffers
 from trainer.backends.replicated import Backend
 from trainer.errors import InputError
-from trainer.evaluate import as_vector
-from trainer.run.ledger import Entry
+from trainer.training.ledger import Entry
+from trainer.training.sums import as_vector
 
 
 class Guard:
@@ -20,16 +20,17 @@ class Guard:
         self._device, self._distributed = accelerator.device, accelerator.num_processes > 1
         self._buffers = Buffers(backend.model, accelerator.process_index, accelerator.num_processes)
         self._zero = torch.zeros((), device=self._device)
-        self._names: list[str] = []
+        self.names: list[str] = []
         self._sums: Tensor | None = None
+        self._entry: Entry | None = None
 
     def add(self, sums: Mapping[str, Any]) -> None:
-        self._names = self._names or sorted(sums, key=lambda name: (name != "loss", name))
-        vector = as_vector(sums, self._names, self._device)
+        self.names = self.names or sorted(sums, key=lambda name: (name != "loss", name))
+        vector = as_vector(sums, self.names, self._device)
         self._sums = vector if self._sums is None else self._sums + vector
 
-    def judge(self, reported_norm: Any) -> tuple[bool, Entry]:
-        """Whether to call `optimizer.step`, and the step's entry for the ledger."""
+    def judge(self, reported_norm: Any) -> bool:
+        """Whether to call `optimizer.step`."""
         sums, self._sums = self._sums, None
         if sums is None:
             raise InputError("the loop called run.guard without run.add(sums) for any micro-batch")
@@ -40,4 +41,12 @@ class Guard:
         bad = (verdict * 0).isnan()
         self._buffers.keep_unless(bad)
         figures = torch.cat([sums, torch.stack([grad_norm.float(), self._zero if buffers is None else buffers])])
-        return self._backend.step_unless(bad), Entry(self._names, figures, self._backend.loss_scale())
+        self._entry = Entry(self.names, figures, self._backend.loss_scale())
+        return self._backend.step_unless(bad)
+
+    def take_entry(self, step: int, count: int) -> Entry:
+        entry, self._entry = self._entry, None
+        if entry is None:
+            raise InputError("the loop called run.advance without run.guard(grad_norm) in this step")
+        entry.step, entry.count = step, count
+        return entry

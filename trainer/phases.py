@@ -1,0 +1,22 @@
+"""The run says which phase of a step it enters, and a tool such as --profile may listen."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+Phase = Literal["data", "forward", "backward", "optimizer", "other"]
+_listeners: list[Callable[[Phase], None]] = []
+
+
+def enter(phase: Phase) -> None:
+    for listener in _listeners:
+        listener(phase)
+
+
+@contextmanager
+def listening(listener: Callable[[Phase], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)

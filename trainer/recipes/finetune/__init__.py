@@ -1,0 +1,1 @@
+"""The `finetune` recipe: LoRA or full fine-tuning of a Hugging Face causal language model."""

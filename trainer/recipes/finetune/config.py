@@ -1,0 +1,58 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trainer.config import FIXED, FREE, SHAPE
+from trainer.errors import InputError
+from trainer.sources.options import DataConfig
+
+
+@dataclass(kw_only=True)
+class FinetuneConfig(DataConfig):
+    """Fine-tune a Hugging Face causal language model on conversations or text."""
+
+    out: Path = Path("runs/finetune")
+    batch_size: int = 8
+    """Examples in a step, over all processes and micro-batches."""
+    lr: float | None = None  # type: ignore[assignment]
+    """The peak learning rate; by default 2e-4 for LoRA and 2e-5 for full fine-tuning."""
+    weight_decay: float = 0.0
+    """Applied to parameters of two or more dimensions only."""
+    log_every: int = 10
+    """Steps between log points. The last step always logs, evaluates and saves."""
+    shuffle_window: int = 2000
+    """Rows of a stream that are shuffled together."""
+    model: str | None = field(default=None, metadata=FREE | SHAPE)
+    """A causal language model's Hub name or folder. A resume compares the weights behind it."""
+    revision: str | None = field(default=None, metadata=FREE)
+    """A branch, tag or commit of --model. A run keeps to the commit that it began with."""
+    method: Literal["lora", "full"] = field(default="lora", metadata=FIXED | SHAPE)
+    lora_rank: int = field(default=8, metadata=FIXED | SHAPE)
+    """Alpha is twice this."""
+    lora_dropout: float = 0.0
+    lora_targets: tuple[str, ...] = field(default=(), metadata=FIXED | SHAPE)
+    """Names of the layers that get an adapter; by default every linear layer of the blocks."""
+    base_dtype: Literal["fp32", "bf16"] = field(default="fp32", metadata=FIXED | SHAPE)
+    """bf16 halves the memory of LoRA's frozen weights."""
+    context: int = field(default=1024, metadata=FIXED)
+    """Longer rows are cut to this many tokens, and dropped if no target is left."""
+    prompt_column: str | None = field(default=None, metadata=FIXED)
+    response_column: str | None = field(default=None, metadata=FIXED)
+    messages_column: str | None = field(default=None, metadata=FIXED)
+    text_column: str | None = field(default=None, metadata=FIXED)
+
+    _recipe = "finetune"
+
+    def validate(self) -> None:
+        super().validate()
+        self._at_least(1, "lora_rank")
+        self._at_least(2, "context")
+        self._fraction("lora_dropout")
+        if self.model is None:
+            raise InputError("--model is missing. Give one such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
+        if (self.prompt_column is None) != (self.response_column is None):
+            raise InputError("--prompt-column and --response-column go together. Give both")
+        if sum(map(bool, (self.prompt_column, self.messages_column, self.text_column))) > 1:
+            raise InputError("give only one of --prompt-column, --messages-column and --text-column")
+        if self.method == "full" and (self.lora_targets or self.lora_dropout or self.base_dtype != "fp32"):
+            raise InputError("--lora-targets, --lora-dropout and --base-dtype do not apply to --method full. Drop them")

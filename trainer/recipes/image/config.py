@@ -1,0 +1,49 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trainer.config import FIXED, SHAPE
+from trainer.errors import InputError
+from trainer.sources.options import DataConfig
+
+
+@dataclass(kw_only=True)
+class ImageConfig(DataConfig):
+    """Train an image classifier, from scratch or from a pretrained model."""
+
+    out: Path = Path("runs/image")
+    data: str | None = "uoft-cs/cifar10"
+    """A folder of class folders, Parquet or WebDataset files, a URL or a Hub dataset."""
+    batch_size: int = 128
+    """Examples in a step, over all processes and micro-batches."""
+    lr: float | None = None  # type: ignore[assignment]
+    """The peak learning rate; by default 8e-3 from scratch, 5e-5 to 5e-4 pretrained, 3e-3 with a frozen backbone."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "linear"
+    """After warm-up: cosine to 10%, linear to 0, constant, or constant then linear over the last fifth."""
+    weight_decay: float = 0.3
+    """Applied to parameters of two or more dimensions only."""
+    model: str | None = field(default=None, metadata=FIXED | SHAPE)
+    """A `transformers` image model's name or folder, to fine-tune; by default a small residual net."""
+    freeze_backbone: bool = field(default=False, metadata=FIXED)
+    """Train only the new head of --model."""
+    width: int = field(default=48, metadata=FIXED | SHAPE)
+    """Channels in the small net's first stage."""
+    size: int | None = field(default=None, metadata=FIXED | SHAPE)
+    """Side of the square that the model sees; by default the pretrained model's, or the images' own up to 64."""
+    flip: Literal["auto", "yes", "no"] = "auto"
+    """Mirror training images at random; auto does unless they are all grey, as digits and letters are."""
+    label_smoothing: float = 0.1
+    """In the training loss only."""
+    image_column: str | None = field(default=None, metadata=FIXED)
+    label: str | None = field(default=None, metadata=FIXED)
+    """The column of classes."""
+
+    _recipe = "image"
+
+    def validate(self) -> None:
+        super().validate()
+        self._at_least(1, "width")
+        self._at_least(8, "size")
+        self._fraction("label_smoothing")
+        if self.freeze_backbone and self.model is None:
+            raise InputError("--freeze-backbone needs a pretrained --model, such as microsoft/resnet-50")

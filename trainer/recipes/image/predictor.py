@@ -1,0 +1,100 @@
+import inspect
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from trainer.errors import InputError
+from trainer.models.resnet import ResNet
+from trainer.recipes.classes import class_predictions
+from trainer.recipes.image import backbone
+from trainer.recipes.image.config import ImageConfig
+from trainer.recipes.image.data import Centred
+from trainer.recipes.predictor import Encoded, Predictor
+from trainer.recipes.saved import read_recipe, write_recipe
+from trainer.sources.files import File, format_of
+from trainer.sources.locate import walk
+from trainer.sources.rows import WHERE
+
+
+class PixelClassifier(nn.Module):
+    """From 8-bit pixels (batch, height, width, 3) to logits."""
+
+    statistics: Tensor
+
+    def __init__(self, model: nn.Module, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("statistics", torch.tensor([mean, std]))
+        takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if takes_any_size else {}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.through(self.model, pixels)
+
+    def through(self, model: nn.Module, pixels: Tensor) -> Tensor:
+        """Training passes the model as the launch has wrapped it."""
+        if self.statistics.device != pixels.device:
+            self.statistics = self.statistics.to(pixels.device)
+        mean, std = self.statistics
+        # Permuted and not copied, the pixels are already channels-last.
+        output = model(((pixels - mean) / std).permute(0, 3, 1, 2), **self._options)
+        return output if isinstance(output, Tensor) else output.logits
+
+
+class ImagePredictor(Predictor):
+    module: PixelClassifier
+    classes: list[str]
+
+    def __init__(self, config: ImageConfig, model: Any, learnt: dict[str, Any], processor: Any = None) -> None:
+        """`learnt` has the `classes`, the names of the data's `numbered` labels, and the `input` to give the model."""
+        self.config, self.model, self.learnt, self._processor = config, model, learnt, processor
+        self.classes, expected = learnt["classes"], learnt["input"]
+        self.module = PixelClassifier(model, expected["mean"], expected["std"])
+        self.centred = Centred(expected["size"], expected["kept"])
+
+    def encode(self, inputs: Sequence[Any], config: ImageConfig) -> Iterator[Encoded]:
+        images = [image for given in inputs for image in _images_in(given)]
+        for start in range(0, len(images), 32):
+            rows = [{"image": image, "label": 0, WHERE: name} for name, image in images[start : start + 32]]
+            pixels = np.stack([self.centred(row)["image"] for row in rows])
+            yield [row[WHERE] for row in rows], (torch.from_numpy(pixels),)
+
+    def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return (batch["image"],)
+
+    def decode(self, output: Tensor) -> list[dict[str, Any]]:
+        return class_predictions(output, self.classes)
+
+    def save(self, folder: Path) -> None:
+        write_recipe(folder, self.config, **self.learnt)
+        if self._processor:
+            self.model.config.save_pretrained(folder)  # type: ignore[union-attr,operator]
+            self._processor.save_pretrained(folder)
+
+
+def load(config: ImageConfig, assets: Path) -> ImagePredictor:
+    recipe = read_recipe(assets)
+    model = backbone.from_saved(assets) if config.model else small_net(config, recipe["classes"])
+    return ImagePredictor(config, model, {name: recipe[name] for name in ("classes", "numbered", "input")})
+
+
+def small_net(config: ImageConfig, classes: list[str]) -> nn.Module:
+    model = ResNet(len(classes), config.width, config.size or 32)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _images_in(given: Any) -> list[tuple[str, Any]]:
+    if isinstance(given, Image.Image):
+        return [(getattr(given, "filename", "") or "image", given)]
+    if not os.path.exists(given):
+        raise InputError(f"{given} does not exist. Give image files, or folders of them")
+    paths = [path for path in walk(Path(given)) if format_of(path.name) == "image"] if os.path.isdir(given) else [given]
+    if not paths:
+        raise InputError(f"{given} holds no image")
+    return [(str(path), File(str(path))) for path in paths]

@@ -1,0 +1,103 @@
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor, nn
+
+from trainer.errors import InputError
+from trainer.messages import listing, say
+from trainer.recipes.classes import classification_sums
+from trainer.recipes.image import backbone
+from trainer.recipes.image.config import ImageConfig
+from trainer.recipes.image.data import CropAndFlip, Labelled, RandomResizedCrop, load_images, open_labelled
+from trainer.recipes.image.predictor import ImagePredictor, small_net
+from trainer.recipes.saved import inherited
+from trainer.report.flops import counting_flops
+from trainer.task import RecipeTask
+from trainer.training.evaluation import evaluation_mode
+
+# BatchNorm follows the small net's first layer, so the data's own statistics would change nothing.
+_PLAIN_INPUT: dict[str, Any] = {"kept": 1.0, "mean": [127.5] * 3, "std": [64.0] * 3}
+
+
+def build(config: ImageConfig, earlier: Path | None = None) -> RecipeTask:
+    train, val = open_labelled(config)
+    known = (inherited(config, earlier) or {}).get("classes")
+    classes, (own_size, grey) = _classes(train, known), train.survey()
+    processor = backbone.load_processor(config.model) if config.model else None
+    expected = backbone.expected_input(processor) if processor else _PLAIN_INPUT | {"size": own_size}
+    config = replace(config, size=config.size or expected["size"])
+    model = backbone.for_classes(config, classes) if processor else small_net(config, classes)
+    usual_lr = backbone.default_lr(model, config.freeze_backbone) if processor else 8e-3
+    config = replace(config, lr=config.lr or usual_lr)
+    flip = config.flip == "yes" or (config.flip == "auto" and not grey)
+    say(f"{len(classes)} classes ({listing(classes, 10)}) at {config.size} pixels, {'' if flip else 'not '}mirrored")
+
+    learnt = {"classes": classes, "numbered": train.names, "input": expected | {"size": config.size}}
+    predictor = ImagePredictor(config, model, learnt, processor)
+    return replace(
+        task_for(predictor, config, (train, val)),
+        transform=(RandomResizedCrop if config.model else CropAndFlip)(predictor.centred.size, flip),
+        flops=_flops(predictor) if config.compile else None,
+        new_head=known not in (None, classes),
+    )
+
+
+def task_for(
+    predictor: ImagePredictor, config: ImageConfig, splits: tuple[Labelled, Labelled | None] | None = None
+) -> RecipeTask:
+    train, val = splits or open_labelled(config, predictor.learnt["numbered"])
+
+    def loss(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        smoothing = config.label_smoothing if model.training else 0.0
+        return classification_sums(predictor.module.through(model, batch["image"]), batch["label"], smoothing)
+
+    return RecipeTask(
+        config=config,
+        model=predictor.model,
+        train_data=load_images(train, predictor.classes, config),
+        val_data=load_images(val, predictor.classes, config) if val else "holdout",
+        loss=loss,
+        val_transform=predictor.centred,
+        label="label",
+        preview=partial(_preview, predictor),
+        show=lambda example: f"class {predictor.classes[example['label']]}",
+        assets=predictor.save,
+    )
+
+
+def _classes(train: Labelled, known: list[str] | None) -> list[str]:
+    classes = train.classes()
+    if known and set(classes) <= set(known):
+        return known
+    if len(classes) < 2:
+        raise InputError(f"{train.source.name} has only the class {listing(classes)}. Give two or more")
+    return classes
+
+
+def _flops(predictor: ImagePredictor) -> float:
+    """Counted here, since the run cannot put hooks into a compiled model."""
+    size = predictor.centred.size
+    with evaluation_mode([predictor.model], torch.device("cpu")), counting_flops(predictor.model) as counts:
+        predictor.module(torch.zeros(1, size, size, 3))
+    return sum(counts)
+
+
+def _preview(predictor: ImagePredictor, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
+    """A grid of validation images: the prediction in green if right; in red, over the true class, if wrong."""
+    side, caption, columns, classes = 96, 28, 8, predictor.classes
+    shown = {name: values[:32] for name, values in batch.items()}
+    guesses, labels = predictor.module.through(model, shown["image"]).argmax(1).tolist(), shown["label"].tolist()
+    grid = Image.new("RGB", (min(columns, len(labels)) * side, -(-len(labels) // columns) * (side + caption)), "white")
+    for number, (pixels, guess, label) in enumerate(zip(shown["image"].cpu().numpy(), guesses, labels, strict=True)):
+        tile = Image.new("RGB", (side, side + caption), "white")
+        tile.paste(Image.fromarray(pixels).resize((side - 2, side - 2)))
+        pen = ImageDraw.Draw(tile)
+        pen.text((1, side), classes[guess], "green" if guess == label else "red")
+        if guess != label:
+            pen.text((1, side + 12), f"is {classes[label]}", "black")
+        grid.paste(tile, (number % columns * side, number // columns * (side + caption)))
+    return {"predictions": grid}

@@ -1,0 +1,1 @@
+"""The `lm` recipe: a GPT or an LSTM, from scratch."""

@@ -1,0 +1,43 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trainer.config import FIXED, SHAPE
+from trainer.errors import InputError
+from trainer.sources.options import DataConfig
+
+
+@dataclass(kw_only=True)
+class LMConfig(DataConfig):
+    """Train a language model from scratch on text."""
+
+    out: Path = Path("runs/lm")
+    data: str | None = None
+    """Text or documents: a file, folder, glob, URL or Hub dataset. By default Python's standard library."""
+    lr: float = 3e-3
+    """The peak learning rate."""
+    arch: Literal["gpt", "lstm"] = field(default="gpt", metadata=FIXED | SHAPE)
+    layers: int = field(default=4, metadata=FIXED | SHAPE)
+    heads: int = field(default=4, metadata=FIXED | SHAPE)
+    width: int = field(default=128, metadata=FIXED | SHAPE)
+    context: int = field(default=128, metadata=FIXED | SHAPE)
+    """Tokens in a sequence."""
+    dropout: float = 0.0
+    tokenizer: str | None = field(default=None, metadata=FIXED | SHAPE)
+    """char (the default), byte (the default for streams), or a Hugging Face tokenizer's name or folder."""
+    lines: bool = field(default=False, metadata=FIXED | SHAPE)
+    """Each line (or row) is one example, padded, instead of being packed with the others."""
+    text_column: str | None = field(default=None, metadata=FIXED)
+    """By default `text`, or the only column of text."""
+
+    _recipe = "lm"
+
+    def validate(self) -> None:
+        super().validate()
+        self._at_least(1, "layers", "heads", "width", "context")
+        self._fraction("dropout")
+        if self.arch == "gpt" and self.width % (2 * self.heads):
+            raise InputError(
+                f"--width {self.width} does not divide into --heads {self.heads} of an even size. "
+                f"Make it a multiple of {2 * self.heads}"
+            )

@@ -1,0 +1,81 @@
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.errors import InputError
+from trainer.recipes.lm import data
+from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.predictor import LMPredictor
+from trainer.recipes.lm.tokenizers import Characters, Pretrained, Tokenizer, saved_tokenizer
+from trainer.recipes.sampling import IGNORED, Sampling
+from trainer.recipes.saved import inherited
+from trainer.sources.source import Sources, open_sources
+from trainer.task import RecipeTask
+
+
+def build(config: LMConfig, earlier: Path | None = None) -> RecipeTask:
+    config = replace(config, data=config.data or data.standard_library())
+    sources = open_sources(config, "text", by_line=config.lines)
+    if earlier and (recipe := inherited(config, earlier)):
+        name, tokenizer = recipe["settings"]["tokenizer"], saved_tokenizer(earlier, recipe)
+        if config.tokenizer not in (None, name):
+            raise InputError(f"the weights were trained with --tokenizer {name}. Drop --tokenizer {config.tokenizer}")
+    else:
+        name = config.tokenizer or ("byte" if config.streaming else "char")
+        tokenizer = _new_tokenizer(name, sources, config)
+    config = replace(config, tokenizer=name)
+    return task_for(LMPredictor(config, tokenizer), config, sources)
+
+
+def task_for(predictor: LMPredictor, config: LMConfig, sources: Sources | None = None) -> RecipeTask:
+    train, val = sources or open_sources(config, "text", by_line=config.lines)
+    train_data, val_data = data.load_data(train, val, predictor.tokenizer, config)
+    return RecipeTask(
+        config=config,
+        model=predictor.model,
+        train_data=train_data,
+        val_data=val_data,
+        loss=loss,
+        transform=None if config.lines or config.streaming else data.Shifted(config.context, config.seed),
+        val_transform=data.Unchanged(),
+        # Compiled, every batch has the full length, so that there is one shape.
+        collate=data.Collate(config.context if config.compile else 1),
+        count=data.count_targets,
+        preview=partial(_preview, predictor),
+        show=lambda tokens: predictor.tokenizer.decode(tokens.tolist()),
+        assets=predictor.save,
+        flops=_flops(predictor.model, config),
+    )
+
+
+def loss(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    logits = model(batch["inputs"])
+    return {"loss": F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")}
+
+
+def _new_tokenizer(name: str, sources: Sources, config: LMConfig) -> Tokenizer:
+    if name == "char":
+        found = set().union(*(data.characters_in(source, config) for source in sources if source))
+        return Characters("".join(sorted(found)) or " ")
+    return Tokenizer() if name == "byte" else Pretrained(name)
+
+
+def _flops(model: nn.Module, config: LMConfig) -> float:
+    """Six for each weight that multiplies, and attention over the whole context, as model FLOP/s are usually given."""
+    named = model.named_parameters(remove_duplicate=False)
+    weights = sum(p.numel() for name, p in named if p.ndim == 2 and name != "embedding.weight")
+    attention = 12 * config.layers * config.width * config.context if config.arch == "gpt" else 0
+    return 6 * weights + attention
+
+
+def _preview(predictor: LMPredictor, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, str]:
+    config, tokenizer, inputs = predictor.config, predictor.tokenizer, batch["inputs"]
+    if config.lines:
+        start, tries = inputs.new_tensor([tokenizer.separator]), range(8)
+        lines = (predictor.continuation(model, start, Sampling(min(config.context, 64), seed=seed)) for seed in tries)
+        return {"sample": "\n".join(map(tokenizer.decode, lines))}
+    prompt = inputs[0, : min(8, int((batch["targets"][0] != IGNORED).sum()))]
+    return {"sample": tokenizer.decode(prompt.tolist() + predictor.continuation(model, prompt, Sampling(128)))}

@@ -1,0 +1,1 @@
+"""The `tabular` recipe: a residual MLP for classification or regression."""

@@ -1,0 +1,59 @@
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.models.mlp import TabularMLP
+from trainer.recipes.classes import class_predictions
+from trainer.recipes.predictor import Encoded, Predictor
+from trainer.recipes.saved import read_recipe, write_recipe
+from trainer.recipes.tabular.columns import Features, Table
+from trainer.recipes.tabular.config import TabularConfig
+from trainer.recipes.tabular.data import Target, read_table
+from trainer.sources.rows import WHERE
+from trainer.sources.source import open_sources
+
+_BATCH = 1024
+
+
+class TabularPredictor(Predictor):
+    def __init__(self, config: TabularConfig, features: Features, target: Target) -> None:
+        self.config, self.features, self.target, self.classes = config, features, target, target.classes
+        outputs = len(target.classes) if target.classes else 1
+        self.model = self.module = TabularMLP(*features.widths, outputs, config.layers, config.width, config.dropout)
+
+    def encode(self, inputs: Sequence[Any], config: TabularConfig) -> Iterator[Encoded]:
+        for number, given in enumerate(inputs, 1):
+            if isinstance(given, Mapping):
+                table = Table([{**given, WHERE: f"input {number}"}], config)
+            else:
+                source, _ = open_sources(replace(config, data=None, val_data=os.fspath(given)), "csv")
+                table = read_table(source, config, Counter())
+            arrays = self.features.encode(table)
+            for start in range(0, len(table.places), _BATCH):
+                rows = slice(start, start + _BATCH)
+                yield table.places[rows], tuple(torch.from_numpy(array[rows]) for array in arrays)
+
+    def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return batch["numbers"], batch["categories"]
+
+    def decode(self, output: Tensor) -> list[dict[str, Any]]:
+        if self.classes:
+            return class_predictions(output, self.classes)
+        return [{"value": value * self.target.std + self.target.mean} for value in output[:, 0].tolist()]
+
+    def save(self, folder: Path) -> None:
+        write_recipe(folder, self.config, features=asdict(self.features), **asdict(self.target))
+
+
+def encodings_in(recipe: dict[str, Any]) -> tuple[Features, Target]:
+    return Features(**recipe["features"]), Target(recipe["classes"], recipe["mean"], recipe["std"])
+
+
+def load(config: TabularConfig, assets: Path) -> TabularPredictor:
+    return TabularPredictor(config, *encodings_in(read_recipe(assets)))

@@ -1,0 +1,48 @@
+"""Where the run stands, and whether it is time to save or to stop. Every process has the same answers."""
+
+import time
+
+from trainer.backends.ranks import Ranks
+from trainer.config import Config
+from trainer.errors import Stopped
+from trainer.run.folder import RunFolder
+from trainer.run.stopping import StopRequests
+
+
+class Clock:
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self._ranks, self._folder, self._save_seconds = ranks, RunFolder(config.out), config.save_minutes * 60
+        stop_file = self._folder.stop_file if ranks.is_main else None
+        self._requests = StopRequests(stop_file, config.time_limit, alone=ranks.size == 1)
+        self._saved_at = time.monotonic()
+        self.step = self.steps_since_start = 0
+        self.must_stop = self.wants_save = False
+        self.evaluation_owed = False
+        """A stop cut off this step's evaluation."""
+
+    def start(self) -> None:
+        """From here on there is work to save, so a signal no longer ends the process at once."""
+        self._requests.training, self._saved_at = True, time.monotonic()
+
+    def tick(self) -> int:
+        self.step, self.steps_since_start = self.step + 1, self.steps_since_start + 1
+        overdue = 0 < self._save_seconds <= time.monotonic() - self._saved_at
+        stops, saves = self._ranks.sum(self._requests.reason() is not None, overdue)
+        self.must_stop, self.wants_save = stops > 0, saves > 0
+        return self.step
+
+    def agree_on_stop(self) -> bool:
+        self.must_stop = self._ranks.sum(self._requests.reason() is not None)[0] > 0
+        return self.must_stop
+
+    def saved(self) -> None:
+        self._saved_at, self.wants_save = time.monotonic(), False
+
+    def stopped(self) -> Stopped:
+        """Mark the folder as stopped on purpose, and return the error that says so."""
+        reason = next(filter(None, self._ranks.gather(self._requests.reason())))
+        self._ranks.on_main(self._folder.mark_stopped)
+        return Stopped(f"stopped at step {self.step} by {reason}, with a checkpoint. Give the same command to go on")
+
+    def close(self) -> None:
+        self._requests.close()

@@ -1,0 +1,123 @@
+"""What a run says and logs: its first lines, its record in config.json, and the figures of its steps."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from trainer.backends.launcher import command_line
+from trainer.backends.tuning import is_compiled
+from trainer.data.batches import Batches, Data
+from trainer.data.indexed import Rows
+from trainer.messages import listing, say, tallies
+from trainer.report.flops import counting_flops
+from trainer.report.reporter import Reporter, loggable
+from trainer.report.speed import Speed
+from trainer.run.opening import Opened
+from trainer.training.learner import Learner
+
+
+class Logbook:
+    def __init__(self, opened: Opened, learner: Learner, batches: Batches) -> None:
+        self._opened, self._learner, self._batches = opened, learner, batches
+        task = opened.setup.task
+        self.speed = Speed(opened.accelerator, opened.setup.config.batch_size, task.count is not None, task.flops)
+        self._reporter: Reporter | None = None
+        self._flop_hooks = ExitStack()
+        self._flop_counts: list[int] = []
+
+    def _launch(self) -> dict[str, Any]:
+        accelerator = self._opened.accelerator
+        return {
+            "device": accelerator.device.type,
+            "processes": accelerator.num_processes,
+            "strategy": self._learner.backend.describe(),
+            "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
+        }
+
+    def announce(self) -> None:
+        accelerator, setup, backend = self._opened.accelerator, self._opened.setup, self._learner.backend
+        config, launch = setup.config, self._launch()
+        processes = "1 process" if launch["processes"] == 1 else f"{launch['processes']} processes"
+        parts = [f"device {_device_name(accelerator.device)}", processes, launch["strategy"], launch["precision"]]
+        if is_compiled(accelerator):
+            parts.append(f"compiled ({accelerator.state.dynamo_plugin.backend.value.lower()})")
+        say(" | ".join(part for part in parts if part != "single"))
+        split = f"{config.micro_batch_size} micro × {config.grad_accum} accumulation × {processes}"
+        say(f"batch {config.batch_size} = {split} | {config.steps:,} steps")
+        total = sum(map(math.prod, backend.shapes.values()))
+        frozen = sum(math.prod(backend.shapes[name]) for name in backend.frozen)
+        trainable = f" ({total - frozen:,} trainable)" if frozen else ""
+        sizes = f"train {_size(setup.train, None)} | validation {_size(setup.val, config.val_rows)}"
+        say(f"{total:,} parameters{trainable} | {sizes}")
+        if isinstance(setup.train, Rows) and setup.train.counts:
+            say(f"while preparing the data: {tallies(setup.train.counts)}")
+        modes = {name: module.training for name, module in setup.task.model.named_modules()}
+        if resting := [name for name, training in modes.items() if not training and modes[name.rpartition(".")[0]]]:
+            say(f"left in eval mode, as the task has them: {listing(resting, 3)}")
+
+    def begin(self, step: int, evaluation_owed: bool) -> None:
+        self._opened.ranks.on_main(lambda: self._begin_on_main(step, evaluation_owed))
+        if self.speed.flops is None and not is_compiled(self._opened.accelerator):  # hooks would be compiled in
+            self._flop_counts = self._flop_hooks.enter_context(counting_flops(self._opened.setup.task.model))
+        self.speed.start()
+
+    def _begin_on_main(self, step: int, evaluation_owed: bool) -> None:
+        opened, launch = self._opened, self._launch()
+        folder, changes = opened.folder, list(opened.changes)
+        before = (folder.record() or {}).get("launch", launch)
+        if step and before["precision"] != launch["precision"]:
+            changes.append({"setting": "precision", "from": before["precision"], "to": launch["precision"]})
+        facts = {"data": opened.data, "launch": launch | {"command": command_line(), "directory": os.getcwd()}}
+        folder.write_record(opened.setup.config, step, changes, facts)
+        folder.write_assets(opened.setup.task.assets)
+        if step:
+            say(f"resumed from step {step}")
+        self._reporter = Reporter(opened.setup.config, step, evaluation_owed)
+
+    def end_step(self, step: int, count: int) -> None:
+        self._flop_hooks.close()
+        if self._flop_counts and count:
+            self.speed.flops = sum(self._flop_counts) * self._opened.ranks.size / count
+        self._flop_counts = []
+        self.speed.step(count, self._batches.seconds_waited)
+        if self._reporter:
+            self._reporter.console.advance(step)
+
+    def log_means(self, step: int, values: Mapping[str, Any]) -> None:
+        ledger = self._learner.ledger
+        ledger.settle()
+        speed = self.speed.take()
+        means = ledger.take() | {f"data/{name}": n for name, n in self._batches.counts().items()} if speed else {}
+        self.log(step, means | dict(values) | speed)
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        plain = {tag: loggable(tag, value) for tag, value in values.items()}
+        if self._reporter and plain:
+            self._reporter.log(step, plain)
+
+    def end(self) -> None:
+        if self._reporter:
+            self._reporter.console.close()
+        if totals := self._learner.ledger.totals() + self._batches.counts():
+            say(f"in all: {tallies(totals)}")
+
+    def close(self) -> None:
+        self._flop_hooks.close()
+        if self._reporter:
+            self._reporter.close()
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu, {torch.get_num_threads()} thread(s)"
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def _size(data: Data | None, most: int | None) -> str:
+    if isinstance(data, Rows):
+        return f"{min(len(data), most or len(data)):,} examples"
+    return "none" if data is None else "held out of the stream" if data.holdout == "only" else "streamed"

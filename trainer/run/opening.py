@@ -1,0 +1,74 @@
+"""Locks the run folder, builds the task, and refuses a command that does not continue the folder's run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from trainer.backends.launcher import restart_count
+from trainer.backends.ranks import Ranks
+from trainer.config import Config
+from trainer.errors import InputError, Stopped
+from trainer.report.trackers import require_trackers
+from trainer.run.folder import RunFolder
+from trainer.run.warm_start import warm_start
+from trainer.task import Build, Task
+from trainer.training.setup import Setup, set_up
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What is settled before the first step."""
+
+    accelerator: Accelerator
+    ranks: Ranks
+    folder: RunFolder
+    setup: Setup
+    data: dict[str, Any]
+    """Fingerprints."""
+    changes: list[dict[str, Any]]
+    """The settings that differ from those of the stored run, with --allow-change."""
+    finished: bool
+
+
+@contextmanager
+def open_run(accelerator: Accelerator, build: Build | Task, config: Config, ranks: Ranks) -> Iterator[Opened]:
+    folder = RunFolder(config.out)
+    try:
+        require_trackers(config.trackers)
+        ranks.on_main(lambda: _look_before_the_build(folder, config))
+        config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
+        accumulation, earlier = accelerator.gradient_accumulation_steps, folder.earlier_assets(config.init_from)
+        setup = ranks.main_first(lambda: set_up(build, config, earlier, accumulation, ranks.size))
+        config, data = setup.config, ranks.on_main(setup.fingerprints)
+        ranks.on_main(folder.claim)
+        ranks.each(lambda: _require_shared(folder, ranks.rank))
+        changes = ranks.on_main(lambda: folder.changes(config, data))
+        finished = ranks.on_main(lambda: folder.is_finished(config.steps, config.patience))
+        if finished and changes:
+            changed = ", ".join(change["setting"] for change in changes)
+            raise InputError(f"the run has finished, so a change to {changed} can have no effect. Also raise --steps")
+        if config.init_from is not None and not ranks.on_main(folder.has_progress):
+            warm_start(setup.task, Path(config.init_from))
+        yield Opened(accelerator, ranks, folder, setup, data, changes, finished)
+    finally:
+        folder.release()
+
+
+def _look_before_the_build(folder: RunFolder, config: Config) -> None:
+    """Refuse what can be refused already. A new folder is only made once the build has worked."""
+    if not folder.path.exists():
+        return
+    folder.claim()
+    if restart_count() and folder.stopped_mark.exists():
+        raise Stopped("the run was stopped on purpose, so the launcher's restart does not resume it")
+    folder.stopped_mark.unlink(missing_ok=True)
+    folder.changes(config)
+
+
+def _require_shared(folder: RunFolder, rank: int) -> None:
+    if not folder.path.is_dir():
+        raise InputError(f"rank {rank} cannot see --out {folder.path}. Put it on a shared disk")

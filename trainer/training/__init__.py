@@ -1,0 +1,1 @@
+"""What is trained: learners, their optimizers and guard, and evaluation."""
