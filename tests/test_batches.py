@@ -50,7 +50,7 @@ def one_of(rank, size):
 
 def take(data, steps, config, processes=1, state=None, **options):
     """The global batches, put together from each process's share, and the state after them."""
-    task, shares = Task(model=None, train_data=data, loss=None, **{"collate": list} | options), []
+    task, shares = Task(model=torch.nn.Identity(), train_data=data, loss=None, **{"collate": list} | options), []
     for rank in range(processes):
         batches = Batches(task, open_data(task)[0], config, one_of(rank, processes), CPU)
         if state:
@@ -166,7 +166,7 @@ def test_any_kind_of_dataset_resumes_with_the_same_rows(kind, stop):
 )
 def test_the_fast_way_to_a_batch_gives_what_the_plain_way_does(data):
     def first_batch(transform):
-        task = Task(model=None, train_data=data, loss=None, transform=transform)
+        task = Task(model=torch.nn.Identity(), train_data=data, loss=None, transform=transform)
         return next(next(Batches(task, open_data(task)[0], Config(batch_size=4), one_of(0, 1), CPU))[0])[1]
 
     torch.testing.assert_close(first_batch(None), first_batch(lambda row: row), rtol=0, atol=0)
@@ -188,7 +188,12 @@ def test_memory_levels_off_over_200_shards():
         def rows(self, start=0, epoch=0, seed=0):
             yield from (bytes(2000) for _ in range(start, 100))
 
-    task = Task(model=None, train_data=Stream([Fresh()] * 200, "test", in_background=False), loss=None, collate=len)
+    task = Task(
+        model=torch.nn.Identity(),
+        train_data=Stream([Fresh()] * 200, "test", in_background=False),
+        loss=None,
+        collate=len,
+    )
     batches, used = Batches(task, task.train_data, Config(batch_size=100, shuffle_window=500), one_of(0, 1), CPU), []
     tracemalloc.start()
     for _ in range(200):
@@ -221,14 +226,19 @@ def test_a_streams_holdout_is_fixed_bounded_and_never_trained_on(sizes, seed):
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 5), st.booleans())
 def test_validation_gives_each_row_once_and_every_process_as_many_batches(rows, processes, micro, streamed):
     task = Task(
-        model=None, train_data=[0], val_data=stream_of(rows) if streamed else range(rows), loss=None, collate=list
+        model=torch.nn.Identity(),
+        train_data=[0],
+        val_data=stream_of(rows) if streamed else range(rows),
+        loss=None,
+        collate=list,
     )
     config = Config(micro_batch_size=micro)
     shares = [
-        list(ValidationBatches(task, open_data(task)[1], config, one_of(r, processes), CPU)) for r in range(processes)
+        list(ValidationBatches(task, open_data(task)[1][""], config, one_of(r, processes), CPU))
+        for r in range(processes)
     ]
     assert len(set(map(len, shares))) == 1
-    assert sorted(row for batch, _, number in flat(shares) if number is not None for row in batch) == list(range(rows))
+    assert sorted(row for batch in flat(shares) if batch.examples for row in batch.data) == list(range(rows))
 
 
 def test_balance_draws_classes_equally_and_resumes():
@@ -293,19 +303,21 @@ def test_a_dataset_with_its_own_unseeded_generator_gets_a_warning(capsys):
         def __getitem__(self, index):
             return np.random.default_rng().random()
 
-    data = open_data(Task(model=None, train_data=Unseeded(), loss=None))[0]
+    data = open_data(Task(model=torch.nn.Identity(), train_data=Unseeded(), loss=None))[0]
     assert fingerprint(data) == fingerprint(data) and "cannot be repeated" in capsys.readouterr().err
 
 
 def test_a_stream_that_shuffles_itself_cannot_be_held_out_by_place():
     with pytest.raises(InputError, match="others in each epoch"):
-        open_data(Task(model=None, train_data=hugging_face("shuffled stream"), val_data="holdout", loss=None))
+        open_data(
+            Task(model=torch.nn.Identity(), train_data=hugging_face("shuffled stream"), val_data="holdout", loss=None)
+        )
 
 
 def test_an_idle_process_gets_a_fresh_batch_each_time():
-    task = Task(model=None, train_data=[0], val_data=[{"x": 1}], loss=None)
-    batches = ValidationBatches(task, open_data(task)[1], Config(), one_of(1, 2), CPU)
-    assert [batch.pop("x").item() for _ in range(2) for batch, _, _ in batches] == [1, 1]
+    task = Task(model=torch.nn.Identity(), train_data=[0], val_data=[{"x": 1}], loss=None)
+    batches = ValidationBatches(task, open_data(task)[1][""], Config(), one_of(1, 2), CPU)
+    assert [batch.pop("x").item() for _ in range(2) for batch, *_ in batches] == [1, 1]
 
 
 @pytest.mark.slow
@@ -329,7 +341,12 @@ next(batches)
 
 def test_what_the_loop_draws_after_a_batch_does_not_depend_on_the_workers():
     def draws(workers):
-        task = Task(model=None, train_data=list(range(20)), loss=None, transform=lambda row: row + random.random())
+        task = Task(
+            model=torch.nn.Identity(),
+            train_data=list(range(20)),
+            loss=None,
+            transform=lambda row: row + random.random(),
+        )
         config = Config(batch_size=4, micro_batch_size=4, workers=workers)
         with closing(Batches(task, open_data(task)[0], config, Ranks(), CPU)) as batches:
             return [(random.random(), np.random.rand(), torch.rand(()).item()) for _ in itertools.islice(batches, 4)]

@@ -134,8 +134,8 @@ def test_with_no_sound_checkpoint_the_run_is_never_restarted(loss, stopped):
 @pytest.mark.parametrize("file", ["config.json", "checkpoints/step-00000004/manifest.json"])
 def test_a_newer_format_is_refused(file, stopped):
     path = stopped.out / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         toy.train(stopped)
     assert checkpoints(stopped.out) == [2, 4]
 

@@ -56,7 +56,7 @@ def logging(figure):
 
 
 def test_what_cannot_be_logged_is_named(tmp_path):
-    exec(logging("task.model.head.bias.grad"), scope := {})
+    exec(logging("task.model.head"), scope := {})
     with pytest.raises(InputError, match="cannot log 'own'"):
         toy.train(ToyConfig(out=tmp_path, steps=1), loop=scope["train"])
 

@@ -117,13 +117,13 @@ def test_evaluation_leaves_training_as_it_is(tmp_path):
     assert_same_weights(tmp_path / "with", tmp_path / "without")
 
 
-def test_evaluation_is_in_eval_and_inference_mode_and_sees_each_example_once(tmp_path):
+def test_evaluation_is_in_eval_mode_without_gradients_and_sees_each_example_once(tmp_path):
     seen, frozen = [], nn.BatchNorm1d(1).eval()
 
     def loss(model, batch):
         assert not frozen.training
         if not model.training:
-            assert torch.is_inference_mode_enabled()
+            assert not torch.is_grad_enabled()
             seen.extend(batch.tolist())
         return {"loss": model(batch[:, None].float()).sum(), "value": batch.sum()}
 

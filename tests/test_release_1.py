@@ -39,7 +39,7 @@ def home(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("name", [name for name in STOPPED["commands"] if "ddp" not in name])
+@pytest.mark.parametrize("name", STOPPED["commands"])
 def test_a_stopped_run_goes_on_with_the_same_examples(name, home, capsys):
     python(*command(name))
     assert "resumed from step" in capsys.readouterr().out
@@ -47,7 +47,7 @@ def test_a_stopped_run_goes_on_with_the_same_examples(name, home, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["own-loop-ddp"])
+@pytest.mark.parametrize("name", ["own-loop", "own-loop-ddp"])
 def test_a_stopped_run_of_an_edited_loop_goes_on_in_two_processes(name, home):
     run(BIN / "torchrun", "--nproc_per_node", 2, "--master_port", free_port(), *command(name))
     assert_follows(home / "stored" / name, home / "finished" / name)

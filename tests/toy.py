@@ -193,7 +193,7 @@ def held_elements(run):
         return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor)).numel()
 
     moments = (
-        value for state in run._learner.backend.optimizer.state.values() for value in state.values() if value.ndim
+        value for state in run._learners.optimizers[0].plain.state.values() for value in state.values() if value.ndim
     )
     return {"parameters": sum(map(local, run.task.model.parameters())), "optimizer": sum(map(local, moments))}
 

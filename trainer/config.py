@@ -83,6 +83,8 @@ class Config:
 
     log_every: int = field(default=50, metadata=FREE)
     """Steps between log points. The last step always logs, evaluates and saves."""
+    histogram_every: int = field(default=0, metadata=FREE)
+    """Steps between histograms of every trained weight and its gradient; 0 is off."""
     eval_every: int = field(default=500, metadata=FREE)
     """Steps between evaluations; 0 is the last step only."""
     save_every: int = field(default=500, metadata=FREE)
@@ -94,7 +96,7 @@ class Config:
     background_save: bool = field(default=True, metadata=FREE)
     """Write checkpoints while training goes on."""
     monitor: str = "loss"
-    """The validation metric that decides the best checkpoint: lowest wins for loss, and for min:NAME; else highest."""
+    """The metric, or SET/METRIC, that decides the best checkpoint: lowest wins for loss and min:NAME, else highest."""
     patience: int | None = None
     """Finish, with the best weights, after this many evaluations without a new best."""
     max_bad_steps: int = field(default=5, metadata=FREE)
@@ -113,7 +115,7 @@ class Config:
         self._at_least(1, "steps", "batch_size", "micro_batch_size", "grad_accum", "log_every", "keep", "patience")
         self._at_least(1, "shuffle_window", "shuffle_units", "val_rows", "max_bad_steps")
         self._at_least(0, "seed", "warmup", "weight_decay", "clip", "workers", "eval_every", "save_every")
-        self._at_least(0, "save_minutes")
+        self._at_least(0, "save_minutes", "histogram_every")
         self._fraction("ema")
         for name in ("lr", "epochs"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:

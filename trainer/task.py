@@ -19,10 +19,16 @@ class Task:
     model: nn.Module
     train_data: Any
     """A `datasets` Dataset or IterableDataset, a torch one, or a list."""
-    loss: Callable[[Any, Any], Mapping[str, Tensor]]
-    """(model, batch) to sums over the batch, not means: "loss" and any metric."""
+    loss: Callable[[Any, Any], Mapping[str, Any]]
+    """(model, batch) to sums over the batch, not means: "loss" and any metric, which may also be (sum, count)."""
     val_data: Any = None
-    """Like `train_data`; "holdout" takes it out of `train_data`; None never evaluates."""
+    """Like `train_data`; "holdout" takes it out of `train_data`; None never evaluates; a dict names several."""
+    outputs: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    """(model, a validation batch) to tensors or lists by name, with one entry an example."""
+    metrics: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
+    """The outputs of a whole validation set, on the host and in the data's order, to numbers by name."""
+    frozen: Mapping[str, nn.Module] = field(default_factory=dict)
+    """Models that the loss uses, such as a teacher. They are placed or sharded, and neither trained nor saved."""
 
     transform: Callable[[Any], Any] | None = None
     """One example to one example. It runs in the workers, with the global generators seeded for that example."""

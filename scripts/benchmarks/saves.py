@@ -21,6 +21,7 @@ def _stalls(background: bool) -> Figures:
         run._saver._writer.wait()
         began = time.perf_counter()
         save(run, step)
+        run._between_steps()  # where the checkpoint is taken
         stalls.append(1000 * (time.perf_counter() - began))
 
     model = nn.Sequential(*(nn.Linear(2000, 2000, bias=False) for _ in range(25)))

@@ -11,10 +11,8 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
 
-from trainer import phases
 from trainer.backends import cpu, deepspeed, fsdp
 from trainer.backends.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch, restart_count
-from trainer.backends.replicated import Backend
 from trainer.config import Config
 from trainer.errors import InputError, TrainerError
 
@@ -22,12 +20,6 @@ _UNSUPPORTED = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config (tensor, context or hybrid parallelism)",
 }
-
-
-class _Accelerator(Accelerator):
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        phases.enter("backward")
-        super().backward(loss, **options)
 
 
 def make_accelerator(config: Config) -> Accelerator:
@@ -61,7 +53,7 @@ def make_accelerator(config: Config) -> Accelerator:
         cpu.adapt_launch(strategy, launch, options)
     if strategy == "DeepSpeed":
         options["deepspeed_plugin"] = deepspeed.make_plugin(config, accumulation, precision)
-    accelerator = _Accelerator(**options)
+    accelerator = Accelerator(**options)
     if strategy == "DeepSpeed":
         deepspeed.build_models_whole()
     if on_cpu:
@@ -75,11 +67,6 @@ def make_accelerator(config: Config) -> Accelerator:
 def abandon_process_group() -> None:
     """After an error. Under NCCL an orderly exit waits for the other ranks, which are waiting for this one."""
     atexit.unregister(_leave_process_group)
-
-
-def make_backend(accelerator: Accelerator, model: torch.nn.Module, config: Config) -> Backend:
-    kinds = {"FSDP": fsdp.FSDPBackend, "DeepSpeed": deepspeed.DeepSpeedBackend}
-    return kinds.get(strategy_of(accelerator), Backend)(accelerator, model, config)
 
 
 def strategy_of(accelerator: Accelerator) -> str:
@@ -156,7 +143,7 @@ def _verify(accelerator: Accelerator, launch: Launch, strategy: str, precision: 
         files = {"FSDP": "fsdp", "DeepSpeed": "deepspeed_zero2", "DDP": "ddp", "single": "single_gpu"}
         describe = "{}, {} process(es), mixed precision {}".format
         raise InputError(
-            f"the launch asked for {describe(*asked)}{' on the CPU' * launch.cpu}, but Accelerate set up "
+            f"the launch asked for {describe(*asked)}{' on the CPU' if launch.cpu else ''}, but Accelerate set up "
             f"{describe(*actual)} on {accelerator.device}. Try:\n  accelerate launch --config_file "
             f"accelerate_configs/{files[strategy]}.yaml --num_processes {processes} {launch.script}"
         )

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
+from trainer.errors import InputError
+
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
@@ -30,17 +32,20 @@ def _find(module: nn.Module, composite: bool) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Unlike a wrapper module, this leaves parameter names as they are."""
-    before = module.__dict__.get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        module.__dict__.pop("forward", None)
-        if before is not None:
-            module.forward = before
+def sparse_layers(model: nn.Module) -> dict[str, Any]:
+    """The embeddings whose gradients are sparse."""
+    kinds = (nn.Embedding, nn.EmbeddingBag)
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    return {name: layer for name, layer in layers.items() if layer.sparse}
+
+
+def refuse_sparse(model: nn.Module, strategy: str) -> None:
+    for name, layer in sparse_layers(model).items():
+        if layer.weight.requires_grad:
+            raise InputError(
+                f"{strategy} cannot take the sparse gradient of {name or 'the model'}. Build it with sparse=False, "
+                "or train in one process"
+            )
 
 
 def norms_with_statistics(model: nn.Module) -> list[_NormBase]:

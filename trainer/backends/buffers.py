@@ -1,12 +1,20 @@
 """Keeps a model's buffers, such as BatchNorm's statistics, equal on all processes and clear of bad steps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from trainer.backends.ranks import Ranks
 
-def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+Place = tuple[nn.Module, str]
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Place]:
     """The buffers that belong in a state dict, by owner, since a module may rebind them."""
     return {
         f"{path}.{name}".lstrip("."): (module, name)
@@ -17,32 +25,97 @@ def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 class Buffers:
-    """Remembers the buffers as they were after the last good step. No method but the constructor waits for a GPU."""
+    """Remembers the buffers as they were before a forward pass. It waits for a GPU only when one changes its shape."""
 
-    def __init__(self, model: nn.Module, rank: int, processes: int) -> None:
-        self._rank, self._processes = rank, processes
-        self._floats: list[tuple[nn.Module, str]] = []
-        self._counters: list[tuple[nn.Module, str]] = []
-        for module, name in saved_buffers(model).values():
-            buffer = getattr(module, name)
-            # A buffer that starts with infinities is a mask, not a statistic.
-            if buffer.is_floating_point() and buffer.numel() and bool(buffer.isfinite().all()):
-                self._floats.append((module, name))
-            elif buffer.dtype == torch.int64:
-                self._counters.append((module, name))
-        self._kept = [_flatten(places) for places in (self._floats, self._counters)]
+    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+        self._model, self._ranks = model, ranks
+        self._owners = self._find_owners()
+        self._has_run = False
+        self._before_reshaping: dict[Place, Tensor | None] = {}
+        self._shapes: dict[Place, torch.Size] = {}
+        self._floats: list[Place] = []
+        self._counters: list[Place] = []
+        self._kept: list[Tensor] = []
+
+    def _find_owners(self) -> list[nn.Module]:
+        return [module for module in self._model.modules() if set(module._buffers) - module._non_persistent_buffers_set]
+
+    def _present(self) -> dict[Place, Tensor]:
+        """Other types hold masks and quantised weights, which are large and do not change."""
+        return {
+            (module, name): buffer
+            for module in self._owners
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set and not buffer.is_sparse
+            if buffer.is_floating_point() or buffer.dtype == torch.int64
+        }
+
+    def remember(self, earlier: dict[Place, Tensor] | None = None) -> None:
+        if not self._owners:
+            return
+        buffers = self._present() | (earlier or {})
+        self._shapes = {place: buffer.shape for place, buffer in buffers.items()}
+        self._floats = [place for place, buffer in buffers.items() if buffer.is_floating_point()]
+        self._counters = [place for place, buffer in buffers.items() if not buffer.is_floating_point()]
+        self._kept = [_flat([buffers[place] for place in places]) for places in (self._floats, self._counters)]
+
+    def _remembered(self) -> dict[Place, Tensor]:
+        return {
+            place: part.view(self._shapes[place])
+            for places, kept in zip((self._floats, self._counters), self._kept, strict=False)
+            if places
+            for place, part in zip(places, kept.split([self._shapes[place].numel() for place in places]), strict=True)
+        }
+
+    def _is_reshaped(self) -> bool:
+        return {place: buffer.shape for place, buffer in self._present().items()} != self._shapes
+
+    def flaw(self) -> Tensor | None:
+        """NaN if a value that was finite no longer is, and else 0. A mask's infinities were there before."""
+        if not self._floats or self._is_reshaped():
+            return None
+        spoilt = (self._kept[0].isfinite() & ~_flatten(self._floats).isfinite()).any()
+        return torch.where(spoilt, torch.nan, 0.0)
 
     def merge(self) -> Tensor | None:
-        """Give every process the same buffers. The result is non-finite if any of them is."""
-        if self._processes > 1 and (self._floats or self._counters):
+        """Give every process the same buffers, and return their `flaw`."""
+        if not self._has_run:  # some modules register a buffer in their first forward pass
+            self._owners, self._has_run = self._find_owners(), True
+        if not self._owners:
+            return None
+        only_norms = all(isinstance(module, _BatchNorm) for module in self._owners)
+        if not only_norms and self._ranks.sum(self._is_reshaped())[0]:
+            self._follow_reshaping()
+        if self._ranks.size > 1:
             self._merge_processes()
-        return (_flatten(self._floats) * 0).sum() if self._floats else None
+        return self.flaw()
 
-    def keep_unless(self, bad: Tensor) -> None:
+    def _follow_reshaping(self) -> None:
+        """Take the main process's shapes, and keep aside what cannot be put back element by element."""
+        present, before = self._present(), self._remembered()
+        shapes = self._ranks.on_main(lambda: [list(buffer.shape) for buffer in present.values()])
+        for (place, buffer), shape in zip(present.items(), shapes, strict=True):
+            if list(buffer.shape) != shape:
+                setattr(*place, buffer.new_zeros(shape))
+        present = self._present()
+        same = {place: old for place, old in before.items() if place in present and old.shape == present[place].shape}
+        self._before_reshaping = {place: before.get(place) for place in before | present if place not in same}
+        self.remember(same)
+
+    def keep_unless(self, bad: Tensor | bool) -> None:
+        if not self._owners:
+            return
         for index, places in enumerate((self._floats, self._counters)):
-            if places:
-                self._kept[index] = torch.where(bad, self._kept[index], _flatten(places))
+            if places and bad is not True:
+                now = _flatten(places)
+                self._kept[index] = now if bad is False else torch.where(bad, self._kept[index], now)
+            if places and bad is not False:
                 _unflatten(self._kept[index], places)
+        reshaped, self._before_reshaping = self._before_reshaping, {}
+        if reshaped and bad:
+            for place, old in reshaped.items():
+                setattr(*place, None if old is None else old.clone().to(getattr(*place).dtype))
+            self.remember()
 
     def _merge_processes(self) -> None:
         """Compute the statistics that one process would have after all the micro-batches in turn.
@@ -50,45 +123,66 @@ class Buffers:
         A running mean is linear: a process that started at `old` holds `decay * old + own`, and those after it in the
         global batch would have decayed its `own` further. Other buffers are taken from the main process.
         """
-        old_floats, old_counters = (
-            dict(zip(places, kept.split([getattr(*place).numel() for place in places]), strict=True)) if places else {}
-            for places, kept in zip((self._floats, self._counters), self._kept, strict=True)
-        )
-        first, later = self._rank == 0, self._processes - 1 - self._rank
+        before, ranks = self._remembered(), self._ranks
+        later = ranks.size - 1 - ranks.rank
         float_shares, counter_shares = [], []
-        for (module, name), old in old_floats.items():
+        for module, name in self._floats:
+            old = before[module, name].reshape(-1)
             new = getattr(module, name).reshape(-1).to(old.dtype)
+            share = new if ranks.is_main else torch.zeros_like(new)
             if _is_local_norm(module):
-                seen = old_counters[module, "num_batches_tracked"]
-                calls = getattr(module, "num_batches_tracked") - seen  # noqa: B009
-                if module.momentum is None:  # a plain average over all batches so far
-                    own = new * (seen + calls) - (0 if first else old * seen)
-                    moved = own / (seen + calls * self._processes).clamp(min=1)
+                norm: Any = module
+                seen = before[module, "num_batches_tracked"]
+                calls = norm.num_batches_tracked - seen
+                if norm.momentum is None:  # a plain average over all batches so far
+                    own = new * (seen + calls) - (0 if ranks.is_main else old * seen)
+                    moved = own / (seen + calls * ranks.size).clamp(min=1)
                 else:
-                    decay = (1 - getattr(module, "momentum")) ** calls.to(old.dtype)  # noqa: B009
-                    moved = (new if first else new - decay * old) * decay**later
-                float_shares.append(torch.where(calls > 0, moved, new * first))
-            else:
-                float_shares.append(new * first)
-        for (module, name), old in old_counters.items():
+                    decay = (1 - norm.momentum) ** calls.to(old.dtype)
+                    moved = (new if ranks.is_main else new - decay * old) * decay**later
+                share = torch.where(calls > 0, moved, share)
+            float_shares.append(share)
+        for module, name in self._counters:
             new = getattr(module, name).reshape(-1)
-            counter_shares.append(new if first else (new - old) * _is_local_norm(module))
+            added = new - before[module, name] if _is_local_norm(module) else torch.zeros_like(new)
+            counter_shares.append(new if ranks.is_main else added)
         for shares, places in ((float_shares, self._floats), (counter_shares, self._counters)):
             if places:
                 dist.all_reduce(total := torch.cat(shares))
                 _unflatten(total, places)
 
 
+@contextmanager
+def held_still(models: list[nn.Module]) -> Iterator[None]:
+    """Some buffers change in any forward pass, as quantisation's observers do. Looking at a model must not train it."""
+    places = [place for model in models for place in saved_buffers(model).values()]
+    before = {
+        place: buffer.clone()
+        for place in places
+        if not nn.parameter.is_lazy(buffer := getattr(*place)) and not buffer.is_sparse
+        if buffer.is_floating_point() or buffer.dtype == torch.int64
+    }
+    yield
+    with torch.no_grad():
+        for place, old in before.items():
+            if (buffer := getattr(*place)) is not None and buffer.shape == old.shape and not buffer.equal(old):
+                buffer.copy_(old)
+
+
 def _is_local_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
 
 
-def _flatten(places: list[tuple[nn.Module, str]]) -> Tensor:
-    return torch.cat([getattr(*place).detach().reshape(-1) for place in places]) if places else torch.empty(0)
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]) if tensors else torch.empty(0)
+
+
+def _flatten(places: list[Place]) -> Tensor:
+    return _flat([getattr(*place) for place in places])
 
 
 @torch.no_grad()
-def _unflatten(flat: Tensor, places: list[tuple[nn.Module, str]]) -> None:
+def _unflatten(flat: Tensor, places: list[Place]) -> None:
     buffers = [getattr(*place) for place in places]
     parts = flat.split([buffer.numel() for buffer in buffers])
     torch._foreach_copy_(buffers, [part.view(buffer.shape) for part, buffer in zip(parts, buffers, strict=True)])

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.backends.blocks import replaced_forward
+from trainer.backends.private import replaced
 
 # Below this many multiplications, the cost of the call outweighs the gain.
 _LEAST_PRODUCTS = 6_000_000
@@ -81,5 +81,5 @@ def through_onednn(model: nn.Module) -> Iterator[None]:
         for layer in model.modules():
             # A narrow layer never reaches the least size, and would only pay for the test.
             if type(layer) is nn.Linear and "forward" not in vars(layer) and layer.weight.numel() >= 4096:
-                stack.enter_context(replaced_forward(layer, partial(_forward, layer)))
+                stack.enter_context(replaced(layer, "forward", partial(_forward, layer)))
         yield

@@ -6,7 +6,7 @@ case goes the usual way. Nothing here runs on a GPU launch.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -14,29 +14,29 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from torch.optim import optimizer as optimizers
+
+from trainer.backends.private import replaced, step_hooks
 
 # The last part of `Accelerator.clip_grad_norm_`.
 _CLIP = "_clip_grad_norm_dtensor_aware"
 _ONE = torch.ones((), dtype=torch.float32)
 
 
+class OwnHook:
+    """The base of a step hook that has nothing to do for the run's own optimizers."""
+
+
 @contextmanager
-def shortened(accelerator: Accelerator, optimizer: Any) -> Iterator[None]:
-    changes: list[tuple[Any, str, Any]] = []
-    if usual_clip := getattr(accelerator, _CLIP, None):
-        changes.append((accelerator, _CLIP, partial(_clip, usual_clip)))
-    # A scheduler puts its own `step` on the optimizer.
-    if type(optimizer) is torch.optim.AdamW and "step" not in vars(optimizer):
-        changes.append((optimizer, "step", MethodType(_step, optimizer)))
-        changes.append((optimizer, "zero_grad", MethodType(_zero_grad, optimizer)))
-    for owner, name, short in changes:
-        setattr(owner, name, short)
-    try:
+def shortened(accelerator: Accelerator, optimizers: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if usual_clip := getattr(accelerator, _CLIP, None):
+            stack.enter_context(replaced(accelerator, _CLIP, partial(_clip, usual_clip)))
+        for optimizer in optimizers:
+            # A scheduler puts its own `step` on the optimizer.
+            if type(optimizer) is torch.optim.AdamW and "step" not in vars(optimizer):
+                stack.enter_context(replaced(optimizer, "step", MethodType(_step, optimizer)))
+                stack.enter_context(replaced(optimizer, "zero_grad", MethodType(_zero_grad, optimizer)))
         yield
-    finally:
-        for owner, name, _ in changes:
-            delattr(owner, name)
 
 
 def _clip(usual: Callable[..., Any], parameters: list[Tensor], max_norm: float, norm_type: float = 2) -> Any:
@@ -54,7 +54,8 @@ def _is_plain(grad: Tensor) -> bool:
 
 
 def _step(optimizer: Any, closure: Any = None) -> Any:
-    work = None if closure or _has_hooks(optimizer) else _gather(optimizer)
+    hooked = not all(isinstance(hook, OwnHook) for hook in step_hooks(optimizer))
+    work = None if closure or hooked else _gather(optimizer)
     if work is None:
         return torch.optim.AdamW.step(optimizer, closure)
     if getattr(optimizer, "found_inf", None):
@@ -75,11 +76,6 @@ def _zero_grad(optimizer: Any, set_to_none: bool = True) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = None
-
-
-def _has_hooks(optimizer: Any) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks)
 
 
 def _gather(optimizer: Any) -> list[tuple[dict[str, Any], Any]] | None:

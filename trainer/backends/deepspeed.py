@@ -17,15 +17,17 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor, nn
 
-from trainer.backends.buffers import Buffers
+from trainer.backends.blocks import refuse_sparse
 from trainer.backends.launcher import env_flag
-from trainer.backends.replicated import Backend, Piece
+from trainer.backends.piece import Piece
+from trainer.backends.replicated import Backend
 from trainer.config import Config
 from trainer.errors import InputError, require
-from trainer.messages import say
+from trainer.messages import listing, say
 
 # A flat partition has lost the parameters' shapes, so only these update it as they would the parameters.
 _ELEMENTWISE = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SGD", "RMSprop", "Adagrad", "Adadelta")
+SETTLED = "DeepSpeed settles what it trains at the start. Use accelerate_configs/fsdp.yaml or ddp.yaml"
 _SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -97,23 +99,68 @@ class _Stretch(NamedTuple):
 
 class DeepSpeedBackend(Backend):
     sharded = True
+    keeps_gradients = False
 
-    def __init__(self, accelerator: Accelerator, model: nn.Module, config: Config) -> None:
-        super().__init__(accelerator, model, config)
-        self._stage = accelerator.deepspeed_plugin.zero_stage
-        self._add_autocast()
+    _stretches: dict[str, _Stretch]
+    engine: Any
+    _zero: Any = None
 
-    def attach(self, prepared: nn.Module, optimizer: Any) -> None:
-        super().attach(prepared, optimizer)
-        self._zero = self.optimizer
-        self.optimizer = self._zero.optimizer
-        if (kind := type(self.optimizer).__name__) not in _ELEMENTWISE:
-            raise InputError(f"DeepSpeed flattens the parameters, which {kind} does not allow. Use DDP, or AdamW")
-        if (stage := self.prepared.zero_optimization_stage()) != self._stage:  # type: ignore[operator]
+    @property
+    def _stage(self) -> int:
+        return int(self.accelerator.deepspeed_plugin.zero_stage)
+
+    def adapt(self, config: Config, is_first: bool) -> None:
+        refuse_sparse(self.model, "DeepSpeed")
+        super().adapt(config, is_first)
+
+    def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
+        kind = type(self.model).__name__
+        if len(optimizers) != 1:
+            raise InputError(
+                f"DeepSpeed needs exactly one optimizer for each model, in the same call of accelerator.prepare, and "
+                f"{kind} has {len(optimizers)}. Use one optimizer with several groups, Task(frozen=...) for a model "
+                "that is not trained, --ema for a weight average, or accelerate_configs/fsdp.yaml"
+            )
+        own = set(given.parameters())
+        if not all(own.issuperset(group["params"]) for group in optimizers[0].param_groups):
+            raise InputError(
+                f"under DeepSpeed the optimizer of {kind} cannot hold parameters of anything else. Give each model "
+                "its own optimizer, or use accelerate_configs/fsdp.yaml"
+            )
+        if (name := type(optimizers[0]).__name__) not in _ELEMENTWISE:
+            raise InputError(f"DeepSpeed flattens the parameters, which {name} does not allow. Use DDP, or AdamW")
+        self.accelerator.deepspeed_engine_wrapped = None  # or Accelerate warns that it knows one engine only
+        engine, optimizer = Accelerator.prepare(self.accelerator, given, *optimizers)
+        self.attach(engine)
+        return [optimizer]
+
+    def place_frozen(self) -> None:
+        """Only ZeRO-3 shards weights. It does so with hooks on the module itself, so the engine is never called."""
+        if self._stage == 3:
+            self.accelerator.deepspeed_engine_wrapped = None
+            self.engine = Accelerator.prepare(self.accelerator, self.model)
+        self._stretches = {}
+        Backend.attach(self, self.model if self._stage == 3 else self.model.to(self.accelerator.device))
+
+    def attach(self, prepared: nn.Module) -> None:
+        super().attach(prepared)
+        self.engine = prepared
+        self._zero = self.engine.optimizer
+        if (stage := self.engine.zero_optimization_stage()) != self._stage:
             raise InputError(f"ZeRO-{self._stage} was asked for, and DeepSpeed set up stage {stage}")
         found = dict(self._stage3_stretches() if self._stage == 3 else self._stage12_stretches())
         self._stretches = {name: found[id(p)] for name, p in self.parameters.items() if id(p) in found}
-        self._poison_bad_losses()
+
+    def train_also(self, names: set[str]) -> None:
+        raise InputError(f"{listing(sorted(names), 3)} became trainable during the run. {SETTLED}")
+
+    def refuse_freezing(self) -> None:
+        """ZeRO would go on decaying the weight, and moving it by its momentum."""
+        if names := [name for name in self._stretches if not self.parameters[name].requires_grad]:
+            raise InputError(f"{listing(names, 3)} was frozen during the run. {SETTLED}")
+
+    def is_trained_by(self, optimizer: Any) -> bool:
+        return (self._zero is not None and optimizer is self._zero.optimizer) or super().is_trained_by(optimizer)
 
     def _stage12_stretches(self) -> Iterator[tuple[int, _Stretch]]:
         zero, rank = self._zero, self.accelerator.process_index
@@ -122,8 +169,8 @@ class DeepSpeedBackend(Backend):
             for parameter in zero.bit16_groups[group]:
                 at = parameter.storage_offset()
                 low, high = max(at, begin), min(at + parameter.numel(), begin + partition.numel())
-                inside = high > low
-                yield id(parameter), _Stretch(partition, (low - begin) * inside, (high - low) * inside, low - at)
+                offset, length = (low - begin, high - low) if high > low else (0, 0)
+                yield id(parameter), _Stretch(partition, offset, length, low - at)
 
     def _stage3_stretches(self) -> Iterator[tuple[int, _Stretch]]:
         for group, partition in zip(self._zero.fp16_groups, self._zero.fp32_partitioned_groups_flat, strict=True):
@@ -135,17 +182,6 @@ class DeepSpeedBackend(Backend):
         """Length and start, without the padding that evens out the ranks."""
         start = parameter.partition_numel() * self.accelerator.process_index
         return max(0, min(parameter.partition_numel(), parameter.ds_numel - start)), start
-
-    def _poison_bad_losses(self) -> None:
-        """DeepSpeed steps inside backward, before our guard. It skips for a NaN gradient, so make that of any flaw."""
-        wrapper = self.accelerator.deepspeed_engine_wrapped
-        backward, buffers = wrapper.backward, Buffers(self.model, rank=0, processes=1)
-
-        def poisoned(loss: Tensor, **options: Any) -> None:
-            flaw = buffers.merge()
-            backward(loss * (1 + 0 * loss.detach() + (0 if flaw is None else flaw)), **options)
-
-        wrapper.backward = poisoned
 
     def describe(self) -> str:
         return f"DeepSpeed ZeRO-{self._stage}"
@@ -159,12 +195,14 @@ class DeepSpeedBackend(Backend):
             return self._cut(name, self._stretches[name].partition)
         parameter: Any = self.parameters[name]
         if self._stage < 3:
-            return Piece.whole(parameter)
+            return Piece.of(parameter)
         length, start = self._stage3_share(parameter)
         return Piece(parameter.ds_tensor.detach()[:length], self.shapes[name], start)
 
     def weights_changed(self) -> None:
         """Carry the fp32 partitions over to the weights that compute."""
+        if self._zero is None:  # a frozen model
+            return
         if self._stage < 3:
             self._zero.update_lp_params()
             return
@@ -173,25 +211,25 @@ class DeepSpeedBackend(Backend):
             self._zero._reassign_or_swap_out_partitioned_parameters(group)
         self._zero.checkpoint_event_epilogue()
 
-    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+    def optimizer_state(self, optimizer: Any) -> dict[str, dict[str, Any]]:
         return {
             name: {
                 key: self._cut(name, value) if isinstance(value, Tensor) and value.ndim else value
                 for key, value in state.items()
             }
             for name, stretch in self._stretches.items()
-            if (state := self.optimizer.state.get(stretch.partition))
+            if (state := optimizer.state.get(stretch.partition))
         }
 
-    def optimizer_slot(self, name: str, key: str, dtype: torch.dtype) -> Piece:
+    def optimizer_slot(self, optimizer: Any, name: str, key: str, dtype: torch.dtype) -> Piece:
         partition = self._stretches[name].partition
-        state = self.optimizer.state[partition]
+        state = optimizer.state[partition]
         if key not in state:
             state[key] = torch.zeros_like(partition)
         return self._cut(name, state[key])
 
-    def set_optimizer_value(self, name: str, key: str, value: Any) -> None:
-        self._set_state(self.optimizer, self._stretches[name].partition, key, value)
+    def _state_holder(self, name: str) -> Tensor:
+        return self._stretches[name].partition
 
     def scaler_state(self) -> dict[str, Any]:
         scaler = self._zero.loss_scaler
@@ -210,11 +248,42 @@ class DeepSpeedBackend(Backend):
         # After a skipped step ZeRO-3 still reports the norm of the step before.
         return super().grad_norm(math.nan if self._zero.overflow else float(reported))
 
-    def step_unless(self, bad: Tensor) -> bool:
-        return True
+    def runs_alone(self) -> bool:
+        return self._stage < 3
 
     @contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
-        with torch.no_grad():
-            yield self.prepared
+    def evaluating(self, alone: bool) -> Iterator[nn.Module]:
+        yield self.model
         self.weights_changed()
+
+
+class Engines:
+    """`accelerator.backward` for any number of models. DeepSpeed steps inside it, and Accelerate knows one engine."""
+
+    def __init__(self) -> None:
+        self.backends: list[DeepSpeedBackend] = []
+        self._reached: set[DeepSpeedBackend] = set()
+
+    def add(self, backend: DeepSpeedBackend) -> None:
+        self.backends.append(backend)
+        if len(self.backends) > 1 and backend.accelerator.mixed_precision == "fp16":
+            raise InputError("under DeepSpeed, several trained models cannot share fp16's loss scale. Use bf16")
+        for name in backend.trained:
+            backend.parameters[name].register_post_accumulate_grad_hook(lambda _: self._reached.add(backend))
+
+    def backward(self, loss: Tensor, trained: list[Any], steps: bool, **options: Any) -> None:
+        # The step comes before our guard. DeepSpeed skips it for a NaN gradient, so make that of any flaw.
+        flaws = [flaw for backend in self.backends if (flaw := backend.buffers.flaw()) is not None]
+        for backend in trained:
+            backend.refuse_freezing()
+            backend.engine.set_gradient_accumulation_boundary(steps)
+        self._reached.clear()
+        trained[0].engine.backward(loss * (1 + 0 * loss.detach() + sum(flaws)), **options)
+        for other in self._reached.difference(trained):
+            raise InputError(
+                f"a backward pass reached {type(other.model).__name__}, and DeepSpeed cannot drop that gradient. Name "
+                "the model in accelerator.accumulate to train it by this loss, or else call its requires_grad_(False) "
+                "for the length of this pass"
+            )
+        for backend in trained if steps else ():
+            backend.engine.step()

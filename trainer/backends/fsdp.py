@@ -1,23 +1,27 @@
 """FSDP2, through Accelerate's plugin."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from torch import Tensor, nn
+from torch import nn
 
-from trainer.backends.blocks import repeated_blocks
+from trainer.backends.blocks import refuse_sparse, repeated_blocks
 from trainer.backends.launcher import env_flag
-from trainer.backends.replicated import Backend, Piece
+from trainer.backends.private import gathered, replaced, settle_gradient_types
+from trainer.backends.replicated import Backend
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import say
+
+# Of the free memory, the most that a model's whole weights may take during an evaluation.
+_GATHERED_SHARE = 1 / 3
 
 
 def make_plugin() -> FullyShardedDataParallelPlugin:
@@ -44,25 +48,25 @@ def make_plugin() -> FullyShardedDataParallelPlugin:
 class FSDPBackend(Backend):
     sharded = True
 
-    def __init__(self, accelerator: Accelerator, model: nn.Module, config: Config) -> None:
+    def adapt(self, config: Config, is_first: bool) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy
 
-        super().__init__(accelerator, model, config)
-        plugin = accelerator.state.fsdp_plugin
-        known = {type(module).__name__ for module in model.modules()}
-        named = [name for name in plugin.transformer_cls_names_to_wrap or [] if name]
-        if missing := set(named) - known:
+        super().adapt(config, is_first)
+        accelerator, plugin = self.accelerator, self.accelerator.state.fsdp_plugin
+        known = {type(module).__name__ for module in self.model.modules()}
+        named = set(filter(None, plugin.transformer_cls_names_to_wrap or []))
+        if is_first and (missing := named - known):
             raise InputError(
                 f"fsdp_transformer_layer_cls_to_wrap names {', '.join(sorted(missing))}, which the model does not "
                 "contain. Take the setting out, and the repeated blocks are found for you"
             )
-        plugin.transformer_cls_names_to_wrap = named or _block_classes(model)
+        self._unit_classes = sorted(named & known) or _block_classes(self.model)
         if (policy := plugin.mixed_precision_policy) is not None:
             plugin.mixed_precision_policy = MixedPrecisionPolicy(policy.param_dtype, reduce_dtype=torch.float32)
         # A compiled root would trace FSDP's hooks; compiled blocks stay between them.
         accelerator.state.dynamo_plugin.use_regional_compilation = True
-        self._add_autocast()
-        for name, parameter in model.named_parameters():
+        refuse_sparse(self.model, "FSDP")
+        for name, parameter in self.parameters.items():
             if parameter.ndim == 0:
                 raise InputError(f"FSDP cannot shard the scalar parameter {name}. Give it the shape (1,)")
             # Unlike DDP, FSDP trusts that every process built the same weights.
@@ -72,33 +76,51 @@ class FSDPBackend(Backend):
     def _launcher_recomputes(self) -> bool:
         return env_flag("FSDP_ACTIVATION_CHECKPOINTING")
 
-    def attach(self, prepared: nn.Module, optimizer: Any) -> None:
-        super().attach(prepared, optimizer)
+    def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
+        with replaced(self.accelerator.state.fsdp_plugin, "transformer_cls_names_to_wrap", self._unit_classes):
+            self.attach(Accelerator.prepare(self.accelerator, given))
+        return []
+
+    def place_frozen(self) -> None:
+        self.prepare(self.model, [])
+
+    def attach(self, prepared: nn.Module) -> None:
+        super().attach(prepared)
         self._units: list[Any] = [module for module in prepared.modules() if hasattr(module, "reshard")]
-        if not any(hasattr(parameter, "to_local") for parameter in self.parameters.values()):
+        if not self._units:
             raise InputError("FSDP was asked for, but no parameter is sharded. Use accelerate_configs/fsdp.yaml")
+
+    def _include_trainable(self) -> None:
+        self.release()
+        settle_gradient_types(self._units)
 
     def describe(self) -> str:
         return f"FSDP2 in {len(self._units)} units"
 
-    def _piece(self, tensor: Tensor) -> Piece:
-        if not hasattr(tensor, "to_local"):
-            return Piece.whole(tensor)
-        rows, *rest = tensor.shape
-        first_row = min(rows, math.ceil(rows / self.accelerator.num_processes) * self.accelerator.process_index)
-        return Piece(tensor._local_tensor.detach().view(-1), tuple(tensor.shape), first_row * math.prod(rest))  # type: ignore[attr-defined]
-
-    def weights_changed(self) -> None:
+    def release(self) -> None:
         for unit in self._units:
             unit.reshard()
 
+    def weights_changed(self) -> None:
+        self.release()
+
+    def runs_alone(self) -> bool:
+        whole = sum(parameter.nbytes for parameter in self.parameters.values())
+        return whole < _GATHERED_SHARE * _free_memory(self.accelerator.device)
+
     @contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
-        # Not inference mode: FSDP reuses the tensors that it gathers into, and training needs them normal.
-        with torch.no_grad():
+    def evaluating(self, alone: bool) -> Iterator[nn.Module]:
+        # The root is gathered in any case: `generate` calls layers of it without passing through its forward.
+        with gathered(self._units, len(self._units) if alone else 1):
             yield self.prepared
-        # With no backward pass to free them, gathered weights would outlive the next update.
-        self.weights_changed()
+        self.release()
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().available) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + cached
 
 
 def _block_classes(model: nn.Module) -> list[str]:

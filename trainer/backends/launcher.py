@@ -85,7 +85,7 @@ def read_launch() -> Launch:
     if kind == "torchrun" or _alone:
         return Launch(process, None, accumulation, clip, cpu, threads_chosen)
     given = _accelerate_settings(words)
-    script = ["-m"] * bool(given.get("module")) + [given["training_script"], *given["training_script_args"]]
+    script = [*(["-m"] if given.get("module") else []), given["training_script"], *given["training_script_args"]]
     return Launch(
         launcher=process,
         processes=given.get("num_processes"),

@@ -1,7 +1,7 @@
 """Processes agree on counts and errors over a CPU channel, so a step never waits for the GPU."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -41,6 +41,18 @@ class Ranks:
         parts = [torch.empty(longest, dtype=torch.uint8) for _ in range(self.size)]
         dist.all_gather(parts, torch.frombuffer(bytearray(mine.ljust(longest)), dtype=torch.uint8), group=self._group)
         return [json.loads(part.numpy().tobytes()) for part in parts]
+
+    def to_main(self, message: bytes) -> Iterator[bytes]:
+        """The main process gets every process's message in turn, and holds one at a time. The others get none."""
+        if not self.is_main:
+            dist.send(torch.tensor([len(message)]), 0, self._group)
+            dist.send(torch.frombuffer(bytearray(message), dtype=torch.uint8), 0, self._group)
+            return
+        yield message
+        for rank in range(1, self.size):
+            dist.recv(length := torch.tensor([0]), rank, self._group)
+            dist.recv(received := torch.empty(int(length), dtype=torch.uint8), rank, self._group)
+            yield received.numpy().tobytes()
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` everywhere and gather the results. If it fails anywhere, all raise with that cause."""

@@ -1,67 +1,63 @@
-"""One process or DDP, where each process holds the whole state. The sharded backends override what differs."""
+"""One model in one process or under DDP, where each process holds all of it. Sharded backends override what differs."""
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from trainer.backends import cpu_step, tuning
-from trainer.backends.blocks import (
-    norms_with_statistics,
-    recomputing,
-    repeated_blocks,
-    replaced_forward,
-    with_fp32_weights,
-)
-from trainer.backends.buffers import saved_buffers
+from trainer.backends import tuning
+from trainer.backends.blocks import norms_with_statistics, recomputing, repeated_blocks, with_fp32_weights
+from trainer.backends.buffers import Buffers, saved_buffers
+from trainer.backends.piece import Piece
+from trainer.backends.private import rebuild_reducer, replaced
+from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.errors import InputError
-
-
-@dataclass
-class Piece:
-    """A live view of this process's part of a tensor."""
-
-    data: Tensor
-    shape: tuple[int, ...]
-    start: int | None = None
-    """Where `data` begins in the row-major flattening of the tensor; None if every process holds all of it."""
-
-    @staticmethod
-    def whole(tensor: Tensor) -> "Piece":
-        return Piece(tensor.detach(), tuple(tensor.shape))
 
 
 class Backend:
     """Made before `accelerator.prepare` and attached after it. It names tensors as the plain model does."""
 
     sharded = False
+    keeps_gradients = True
+    """Whether they stand in each parameter's `grad` after the backward pass."""
 
-    def __init__(self, accelerator: Accelerator, model: nn.Module, config: Config) -> None:
-        self.accelerator, self.model = accelerator, model
-        self.shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        self.frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-        self.aliases = _aliases(model)
-        self._buffers = saved_buffers(model)
+    def __init__(self, accelerator: Accelerator, model: nn.Module, ranks: Ranks) -> None:
+        self.accelerator, self.model, self.prepared = accelerator, model, model
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
+        self.frozen = {name for name, parameter in self.parameters.items() if not parameter.requires_grad}
+        """As the model was built."""
+        self.aliases, self.unlisted = _state_dict_names(model)
+        self.buffers = Buffers(model, ranks)
         self._patches = ExitStack()
-        self._patches.enter_context(tuning.tuned(accelerator, model, config, self.sharded))
+
+    def adapt(self, config: Config, is_first: bool) -> None:
+        """Change how the model runs, until `close`. The launch's settings must fit the run's first model."""
+        self._patches.enter_context(tuning.tuned(self.accelerator, self.model, config, self.sharded))
         # Accelerate puts autocast on the model itself; this takes it off again at the end.
-        self._patches.enter_context(replaced_forward(model, model.forward))
-        self._patches.callback(_forget_preparation, model)
+        self._replace_forward(self.model, self.model.forward)
+        self._patches.callback(_forget_preparation, self.model)
         if config.activation_checkpointing or self._launcher_recomputes():
-            if not (blocks := repeated_blocks(model)):
+            if not (blocks := repeated_blocks(self.model)) and is_first:
                 raise InputError(
                     "--activation-checkpointing found no repeated blocks. Keep the model's layers in an "
                     "nn.ModuleList or nn.Sequential, or drop the flag"
                 )
             for block in blocks:
-                self._patches.enter_context(replaced_forward(block, recomputing(block)))
+                self._replace_forward(block, recomputing(block))
+        if self.sharded:
+            self._add_autocast()
+
+    def _replace_forward(self, module: nn.Module, forward: Any) -> None:
+        self._patches.enter_context(replaced(module, "forward", forward))
 
     def _launcher_recomputes(self) -> bool:
         return False
@@ -71,21 +67,43 @@ class Backend:
         if (precision := self.accelerator.mixed_precision) != "no":
             dtype = torch.bfloat16 if precision == "bf16" else torch.float16
             autocast = torch.autocast(self.accelerator.device.type, dtype)
-            forward = convert_outputs_to_fp32(autocast(self.model.forward))
-            self._patches.enter_context(replaced_forward(self.model, forward))
+            self._replace_forward(self.model, convert_outputs_to_fp32(autocast(self.model.forward)))
             for norm in norms_with_statistics(self.model):
-                self._patches.enter_context(replaced_forward(norm, with_fp32_weights(norm)))
+                self._replace_forward(norm, with_fp32_weights(norm))
 
-    def attach(self, prepared: nn.Module, optimizer: Any) -> None:
-        self.prepared = prepared
-        self.optimizer = optimizer.optimizer
-        self.parameters = {name: self.model.get_parameter(name) for name in self.shapes}
-        self._fused = all(group.get("fused") for group in self.optimizer.param_groups)
-        if self.accelerator.device.type == "cpu" and not self.sharded and self.accelerator.scaler is None:
-            self._patches.enter_context(cpu_step.shortened(self.accelerator, self.optimizer))
-        tuning.remember_signature(self.optimizer)
-        if not self.sharded and self.accelerator.use_distributed:
+    def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
+        """Prepare the model, or a module around it, and return those of its optimizers that this prepared too."""
+        # DDP refuses a model that has nothing to train.
+        untrained = not any(parameter.requires_grad for parameter in given.parameters())
+        self.attach(self.accelerator.prepare_model(given, evaluation_mode=untrained))
+        if self.accelerator.use_distributed:
             _spend_unused_parameter_warning(self.accelerator.device)
+        return []
+
+    def place_frozen(self) -> None:
+        """In place, since the loss holds the module itself."""
+        self.attach(self.model.to(self.accelerator.device))
+        self._add_autocast()
+
+    def attach(self, prepared: nn.Module) -> None:
+        self.prepared = prepared
+        for name, old in self.parameters.items():
+            path, _, leaf = name.rpartition(".")
+            if (new := getattr(self.model.get_submodule(path), leaf)) is not old:
+                # An optimizer that was made earlier still holds the old one.
+                self.parameters[name] = vars(old)["replaced_by"] = new
+        self.trained = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
+        """The parameters whose gradients the launch combines: all that have ever been trainable."""
+
+    def train_also(self, names: set[str]) -> None:
+        self.trained |= names
+        with _trainable([self.parameters[name] for name in self.trained]):
+            self._include_trainable()
+
+    def _include_trainable(self) -> None:
+        for wrapper in self.prepared.modules():
+            if isinstance(wrapper, DistributedDataParallel):
+                rebuild_reducer(wrapper)
 
     def close(self) -> None:
         self._patches.close()
@@ -96,41 +114,50 @@ class Backend:
     def weights(self) -> dict[str, Piece]:
         """Parameters, at the precision that the optimizer keeps, and saved buffers. A tied tensor appears once."""
         pieces = {name: self._weight(name) for name in self.parameters}
-        return pieces | {name: Piece.whole(getattr(*place)) for name, place in self._buffers.items()}
+        buffers = {name: getattr(*place) for name, place in saved_buffers(self.model).items()}
+        return pieces | {name: Piece.of(buffer) for name, buffer in buffers.items() if not buffer.is_sparse}
 
     def _weight(self, name: str) -> Piece:
-        return self._piece(self.parameters[name])
+        return Piece.of(self.parameters[name])
 
-    def _piece(self, tensor: Tensor) -> Piece:
-        return Piece.whole(tensor)
+    def gradients(self) -> dict[str, Tensor]:
+        held = self.parameters if self.keeps_gradients else {}
+        return {name: parameter.grad for name, parameter in held.items() if parameter.grad is not None}
 
     def weights_changed(self) -> None:
         """Call after writing into the pieces of `weights`."""
 
-    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+    def release(self) -> None:
+        """Drop whole copies of sharded weights, which an update would leave stale."""
+
+    def is_trained_by(self, optimizer: Any) -> bool:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        return any(id(parameter) in held for parameter in self.parameters.values())
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, dict[str, Any]]:
         """For each parameter, its state: a Piece for what is shaped like the parameter, else the value itself."""
         return {
-            name: {key: self._piece(value) if _is_like(value, parameter) else value for key, value in state.items()}
+            name: {key: Piece.of(value) if is_like(value, parameter) else value for key, value in state.items()}
             for name, parameter in self.parameters.items()
-            if (state := self.optimizer.state.get(parameter))
+            if (state := optimizer.state.get(parameter))
         }
 
-    def optimizer_slot(self, name: str, key: str, dtype: torch.dtype) -> Piece:
+    def optimizer_slot(self, optimizer: Any, name: str, key: str, dtype: torch.dtype) -> Piece:
         """Room for a state tensor shaped like the parameter."""
         parameter = self.parameters[name]
         # With the parameter's own strides: fused AdamW updates wrongly, without a word, when they differ.
-        slot = self.optimizer.state[parameter][key] = torch.zeros_like(parameter, dtype=dtype)
-        return self._piece(slot)
+        slot = optimizer.state[parameter][key] = torch.zeros_like(parameter, dtype=dtype)
+        return Piece.of(slot)
 
-    def set_optimizer_value(self, name: str, key: str, value: Any) -> None:
-        self._set_state(self.optimizer, self.parameters[name], key, value)
-
-    @staticmethod
-    def _set_state(optimizer: Any, parameter: Tensor, key: str, value: Any) -> None:
+    def set_optimizer_value(self, optimizer: Any, name: str, key: str, value: Any) -> None:
+        holder = self._state_holder(name)
         on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
         if isinstance(value, Tensor):
-            value = value.to(parameter.device if on_device or key != "step" else "cpu", copy=True)
-        optimizer.state[parameter][key] = value
+            value = value.to(holder.device if on_device or key != "step" else "cpu", copy=True)
+        optimizer.state[holder][key] = value
+
+    def _state_holder(self, name: str) -> Tensor:
+        return self.parameters[name]
 
     def scaler_state(self) -> dict[str, Any]:
         scaler = self.accelerator.scaler
@@ -147,55 +174,40 @@ class Backend:
         return 0.0 if scaler is None else scaler._scale.clone()
 
     def grad_norm(self, reported: Any) -> Tensor:
-        return torch.as_tensor(reported, device=self.accelerator.device)
+        whole = reported.full_tensor() if hasattr(reported, "full_tensor") else reported
+        return torch.as_tensor(whole, dtype=torch.float32, device=self.accelerator.device)
 
-    def step_unless(self, bad: Tensor) -> bool:
-        """Whether to call `optimizer.step`. Where it can, the optimizer skips by itself, so that nothing waits."""
-        if (scaler := self.accelerator.scaler) is not None:
-            for found_inf in scaler._found_inf_per_device(self.optimizer).values():
-                found_inf.add_(bad).clamp_(max=1)
-            return True
-        if self._fused and not self.sharded:
-            self.optimizer.found_inf = bad.float()
-            return True
-        return not bad
+    def runs_alone(self) -> bool:
+        """Whether `evaluating(alone=True)` is possible, in which a forward pass needs no other process."""
+        return True
 
     @contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
-        """The module to call for evaluation, with no graph kept."""
-        with torch.inference_mode():
-            yield self.model
-        _release_inference_tensors(self.model)
+    def evaluating(self, alone: bool) -> Iterator[nn.Module]:
+        """The module to evaluate. Its own methods, such as `generate`, work."""
+        yield self.model
 
 
-def _release_inference_tensors(model: nn.Module) -> None:
-    """A table or mask that a module cached during evaluation would crash the next backward pass."""
-
-    def is_stuck(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.is_inference()
-
-    for module in model.modules():
-        holders = [vars(module), *(value for value in vars(module).values() if isinstance(value, dict))]
-        for holder in holders:
-            for key, value in list(holder.items()):
-                if is_stuck(value):
-                    holder[key] = value.clone()
-                elif type(value) in (tuple, list) and any(map(is_stuck, value)):
-                    holder[key] = type(value)(item.clone() if is_stuck(item) else item for item in value)
+def is_like(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape and not value.is_sparse
 
 
-def _is_like(value: Any, parameter: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape
+@contextmanager
+def _trainable(parameters: list[Tensor]) -> Iterator[None]:
+    resting = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    yield
+    for parameter in resting:
+        parameter.requires_grad_(False)
 
 
-def _aliases(model: nn.Module) -> dict[str, str]:
-    """For each further name of a tied tensor, its first name."""
-    first: dict[int, str] = {}
-    aliases = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor) and first.setdefault(id(tensor), name) != name:
-            aliases[name] = first[id(tensor)]
-    return aliases
+def _state_dict_names(model: nn.Module) -> tuple[dict[str, str], list[str]]:
+    """The state dict's keys for tensors that we name otherwise, as tied ones; and our names that it lacks."""
+    ours = {id(tensor): name for name, tensor in model.named_parameters()}
+    buffers = saved_buffers(model)
+    for name, place in buffers.items():
+        ours.setdefault(id(getattr(*place)), name)
+    listed = model.state_dict(keep_vars=True)
+    aliases = {key: ours[id(value)] for key, value in listed.items() if ours.get(id(value), key) != key}
+    return aliases, [name for name in ours.values() if name not in listed]
 
 
 def _forget_preparation(model: nn.Module) -> None:
@@ -204,9 +216,10 @@ def _forget_preparation(model: nn.Module) -> None:
         model.__dict__.pop(mark, None)
 
 
+@cache
 def _spend_unused_parameter_warning(device: torch.device) -> None:
     """DDP advises once, from C++, to turn off a setting that exact resume needs. Let it do so unheard."""
-    throwaway = nn.parallel.DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
+    throwaway = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
     stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, 2)
     try:

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.checkpoint.disk import read_json
 from trainer.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 STATE = "state.json"
 RECIPE = "recipe.json"
@@ -48,7 +48,7 @@ def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
         files, processes = manifest["files"], manifest["processes"]
         # The names are ours, never the manifest's: it cannot lead outside the folder.
         names = [STATE, *(name for index in range(min(processes, len(files))) for name in rank_files(index))]
-        if manifest["format"] != FORMAT or processes < 1 or sorted(files) != sorted(names):
+        if manifest["format"] not in range(1, FORMAT + 1) or processes < 1 or sorted(files) != sorted(names):
             return f"{MANIFEST} does not list the files of a checkpoint"
         if folder.name.startswith("step-") and folder.name != folder_name(manifest["step"]):
             return f"{MANIFEST} is that of step {manifest['step']}"

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainer.backends.replicated import Piece
+from trainer.backends.piece import Piece
 from trainer.checkpoint import tree
 from trainer.checkpoint.disk import read_json
 from trainer.checkpoint.manifest import MANIFEST, STATE, rank_files
@@ -49,7 +49,7 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         whole = torch.empty(self.shapes[name], dtype=self.dtype(name))
-        self.read_into(name, Piece.whole(whole))
+        self.read_into(name, Piece.of(whole))
         return whole
 
     def read_into(self, name: str, piece: Piece) -> None:
@@ -73,8 +73,8 @@ class Checkpoint:
         if target is not piece.data:
             piece.data.copy_(target)
 
-    def decode(self, value: Any) -> Any:
-        return tree.decode(value, self.tensor)
+    def decode(self, value: Any, on_host: bool = False) -> Any:
+        return tree.decode(value, self.tensor, on_host)
 
     def rank_state(self, rank: int) -> dict[str, Any] | None:
         if rank >= self.processes:

@@ -41,7 +41,7 @@ def prune(root: Path, keep: int, best: int | None) -> None:
 
 def _set_aside(damaged: dict[Path, str]) -> None:
     for folder, damage in damaged.items():
-        names = (f"{DAMAGED}{folder.name}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+        names = (f"{DAMAGED}{folder.name}{'' if number == 1 else f'-{number}'}" for number in itertools.count(1))
         aside = next(folder.with_name(name) for name in names if not folder.with_name(name).exists())
         folder.rename(aside)
         warn(f"{folder} is damaged: {damage}. It is kept as {aside.name}, and an older checkpoint is used")

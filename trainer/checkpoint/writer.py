@@ -16,10 +16,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trainer.backends.piece import Piece
 from trainer.backends.ranks import Ranks
-from trainer.backends.replicated import Piece
 from trainer.checkpoint import disk
-from trainer.checkpoint.manifest import FORMAT, MANIFEST, STATE, describe_file, folder_name, rank_files
+from trainer.checkpoint.manifest import FORMAT, MANIFEST, STATE, describe_file, rank_files
 from trainer.errors import TrainerError
 
 
@@ -32,6 +32,9 @@ class Snapshot:
     state: dict[str, Any]
     rank_state: dict[str, Any]
     must_be_finite: set[str]
+
+    def texts(self) -> tuple[str, str]:
+        return json.dumps(self.state, indent=1), json.dumps(self.rank_state)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
@@ -49,16 +52,25 @@ class Writer:
         self._root = root
         self._ranks = Ranks()
         self._copies: dict[str, Tensor] = {}
+        self._texts = ("", "")
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._abandoned = False
 
-    def start(self, snapshot: Snapshot, published: Callable[[], None]) -> None:
+    def start(self, snapshot: Snapshot, folder: Path, published: Callable[[], None]) -> None:
         """Copy the state and return. The main process calls `published` once the checkpoint has its name."""
         self.wait()
-        layout = self._copy(snapshot.pieces)
-        texts = json.dumps(snapshot.state, indent=1), json.dumps(snapshot.rank_state)
-        self._in_background(partial(self._write, snapshot.step, layout, texts, snapshot.must_be_finite, published))
+        layout, self._texts = self._copy(snapshot.pieces), snapshot.texts()
+        finite = snapshot.must_be_finite
+        self._in_background(partial(self._write, snapshot.step, folder, layout, finite, published))
+
+    def holds(self, snapshot: Snapshot) -> bool:
+        """Whether this process's share of the snapshot is, bit for bit, what it wrote last."""
+        self.wait()
+        share = self._share(snapshot.pieces)
+        if snapshot.texts() != self._texts or share.keys() != self._copies.keys():
+            return False
+        return all(torch.equal(_bytes(piece.data), _bytes(self._copies[name])) for name, piece in share.items())
 
     def raise_if_failed(self) -> None:
         if (error := self._error) is not None:
@@ -123,10 +135,9 @@ class Writer:
         return {name: {"shape": piece.shape, "start": piece.start} for name, piece in parts.items()}
 
     def _write(
-        self, step: int, layout: dict[str, Any], texts: tuple[str, str], finite: set[str], published: Callable[[], None]
+        self, step: int, folder: Path, layout: dict[str, Any], finite: set[str], published: Callable[[], None]
     ) -> None:
-        folder = self._root / folder_name(step)
-        scratch = disk.scratch_for(folder)
+        scratch, texts = disk.scratch_for(folder), self._texts
 
         def write_share() -> dict[str, Any]:
             for name in sorted(finite & self._copies.keys()):
@@ -148,6 +159,8 @@ class Writer:
                 return
             manifest = {"format": FORMAT, "step": step, "processes": self._ranks.size, "files": files}
             disk.write_json(scratch / MANIFEST, manifest)
+            if folder.exists():
+                disk.remove_folder(folder)
             disk.publish(scratch, folder)
             published()
 
@@ -170,7 +183,13 @@ class Writer:
             self._error = error
 
 
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8)
+
+
 def _is_finite(tensor: Tensor) -> bool:
+    if tensor.is_complex():
+        return _is_finite(torch.view_as_real(tensor))
     if not tensor.is_floating_point():
         return True
     # NumPy stays on this thread, where torch would start a second pool beside the training's.

@@ -1,14 +1,16 @@
 """A task's data as this process's micro-batches. The order never depends on the processes or the workers."""
 
 import itertools
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.backends.cpu import usable_cores
@@ -28,12 +30,25 @@ from trainer.task import Task
 Data = Rows | Stream
 
 
-def open_data(task: Task) -> tuple[Data, Data | None]:
-    """The training and validation data."""
-    train = as_data(task.train_data, "train_data")
-    if isinstance(task.val_data, str) and task.val_data == "holdout":
-        return train.split() if isinstance(train, Stream) else hold_out(train)
-    return train, None if task.val_data is None else as_data(task.val_data, "val_data")
+def open_data(task: Task) -> tuple[Data, dict[str, Data]]:
+    """The training data, and the validation sets by name. A task's only set has the empty name."""
+    train, given = as_data(task.train_data, "train_data"), task.val_data
+    sets: dict[str, Data] = {}
+    if isinstance(given, Mapping):
+        if odd := [name for name in given if not isinstance(name, str) or not re.fullmatch(r"[^/:]+", name)]:
+            raise InputError(f"the validation set {odd[0]!r} needs another name: a text without / or :")
+        if sum(map(_is_holdout, given.values())) > 1:
+            raise InputError('only one validation set can be "holdout". Give the others data of their own')
+    for name, data in given.items() if isinstance(given, Mapping) else () if given is None else [("", given)]:
+        if _is_holdout(data):
+            train, sets[str(name)] = train.split() if isinstance(train, Stream) else hold_out(train)
+        else:
+            sets[str(name)] = as_data(data, f"val_data[{name!r}]" if name else "val_data")
+    return train, sets
+
+
+def _is_holdout(data: Any) -> bool:
+    return isinstance(data, str) and data == "holdout"
 
 
 def as_data(data: Any, name: str) -> Data:
@@ -56,10 +71,16 @@ def as_data(data: Any, name: str) -> Data:
     return as_rows(data)
 
 
-def fingerprint(data: Data | None) -> str | None:
+def fingerprint(data: Data) -> str:
     if isinstance(data, Stream):
-        return data.fingerprint + f", {data.holdout} the hold-out" * bool(data.holdout)
-    return None if data is None else rows_fingerprint(data)
+        return f"{data.fingerprint}, {data.holdout} the hold-out" if data.holdout else data.fingerprint
+    return rows_fingerprint(data)
+
+
+def _is_float64(model: torch.nn.Module) -> bool:
+    """By most of its weights."""
+    sizes = [(p.dtype in (torch.float64, torch.complex128), 1 if is_lazy(p) else p.numel()) for p in model.parameters()]
+    return sum(size if is_double else -size for is_double, size in sizes) > 0
 
 
 def make_examples(task: Task, data: Data, config: Config, training: bool) -> Examples:
@@ -72,6 +93,7 @@ def make_examples(task: Task, data: Data, config: Config, training: bool) -> Exa
         seed=config.seed if training else 0,
         training=training,
         skip_bad=config.skip_bad_rows,
+        float64=_is_float64(task.model),
     )
 
 
@@ -165,6 +187,14 @@ class Batches:
         self._loaded = None
 
 
+class ValidationBatch(NamedTuple):
+    data: Any
+    number: int
+    examples: int
+    """0 for a batch that is only there to keep step with the other processes."""
+    targets: int
+
+
 class ValidationBatches:
     """Each example once. Micro-batches are dealt out in turn, so they are the same for any number of processes.
 
@@ -172,7 +202,7 @@ class ValidationBatches:
     """
 
     def __init__(self, task: Task, data: Data, config: Config, ranks: Ranks, device: torch.device) -> None:
-        self._data, self._config, self._ranks, self._device = data, config, ranks, device
+        self._data, self._config, self.ranks, self.device = data, config, ranks, device
         self._examples = make_examples(task, data, config, training=False)
         self._workers = _workers(self._examples, config, device)
         self.counts: Counter[str] = Counter()
@@ -180,23 +210,25 @@ class ValidationBatches:
 
     def first(self) -> Any:
         """The first micro-batch, the same on every process. It is a copy, since a loss may change its batch."""
-        return to_device(map_tensors(self._first, torch.clone), self._device)
+        return to_device(map_tensors(self._first, torch.clone), self.device)
 
-    def __iter__(self) -> Iterator[tuple[Any, int, int | None]]:
-        """(batch, count, its number). All processes get as many; one that is only there to keep step has no number."""
+    def __iter__(self) -> Iterator[ValidationBatch]:
+        """All processes get as many."""
         self.counts.clear()
-        if isinstance(self._data, Rows) and self._ranks.is_main:
+        if isinstance(self._data, Rows) and self.ranks.is_main:
             self.counts.update(self._data.counts)
         for loaded, number in self._workers.run(self._jobs()):
             for cause in loaded.skipped:
                 note_skipped(cause, self.counts)
             if loaded.batches:
-                yield to_device(loaded.batches[0], self._device), loaded.counts[0], number
+                yield ValidationBatch(
+                    to_device(loaded.batches[0], self.device), number, loaded.sizes[0], loaded.counts[0]
+                )
             elif self._first is not None:
-                yield self.first(), 0, None
+                yield ValidationBatch(self.first(), 0, 0, 0)
 
     def _jobs(self) -> Iterator[tuple[Job, int]]:
-        size, ranks = self._examples.micro_batch_size, self._ranks
+        size, ranks = self._examples.micro_batch_size, self.ranks
         chunks = self._chunks(size)
         for turn in itertools.count():
             if not (dealt := list(itertools.islice(chunks, ranks.size))):
@@ -214,7 +246,7 @@ class ValidationBatches:
             end = min(len(data), most or len(data))
             return (np.arange(start, min(start + size, end)) for start in range(0, end, size))
         # Every process reads every row of a stream, so only one of them counts what is skipped.
-        counts = self.counts if self._ranks.is_main else Counter()
+        counts = self.counts if self.ranks.is_main else Counter()
         rows = itertools.islice(data.in_order(self._config.skip_bad_rows, counts), most)
         return iter(lambda: list(itertools.islice(rows, size)), [])
 

@@ -35,6 +35,7 @@ class Job:
 @dataclass
 class Loaded:
     batches: list[Any] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     error: TrainerError | None = None
@@ -52,6 +53,8 @@ class Examples:
     seed: int
     training: bool
     skip_bad: bool
+    float64: bool = False
+    """Whether Python's and NumPy's floats keep their precision. For any other model they become float32."""
 
     def __getitem__(self, job: Job) -> Loaded:
         loaded = Loaded()
@@ -69,6 +72,10 @@ class Examples:
         return self._may_draw or self.collate is not None
 
     @property
+    def _would_round(self) -> bool:
+        return self.float64 and self.rows is not None and self.rows.stacks_as_float32
+
+    @property
     def _may_draw(self) -> bool:
         own_transform = self.transform is not None and not isinstance(self.transform, SeededTransform)
         return own_transform or (self.rows is not None and self.rows.may_draw)
@@ -76,15 +83,16 @@ class Examples:
     def _load(self, job: Job, start: int, loaded: Loaded) -> None:
         items = job.items[start : start + self.micro_batch_size]
         size, batch = len(items), None
-        if self.rows is not None and self.transform is None and self.collate is None:
+        if self.rows is not None and self.transform is None and self.collate is None and not self._would_round:
             batch = self.rows.stacked(items)
         if batch is None:
             if not (examples := self.examples(Job(items, job.first + start, job.spares), loaded.skipped)):
                 return
             if self.collate:
                 seed_globals(derive(self.seed, "collate", self.training, job.first + start))
-            size, batch = len(examples), (self.collate or stack)(examples)
+            size, batch = len(examples), self.collate(examples) if self.collate else stack(examples, self.float64)
         loaded.batches.append(batch)
+        loaded.sizes.append(size)
         loaded.counts.append(int(self.count(batch)) if self.count else size)
 
     def examples(self, job: Job, skipped: list[str]) -> list[Any]:
@@ -102,7 +110,8 @@ class Examples:
                 except BadRecord as bad:
                     if not self.skip_bad:
                         raise bad.refusal() from bad.__cause__
-                    skipped += [str(bad)] * (attempt == 0)
+                    if attempt == 0:
+                        skipped.append(str(bad))
                     if not self.training:
                         break
                     draw = derive(self.seed, "replacement", place, attempt)

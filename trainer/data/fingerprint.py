@@ -27,7 +27,7 @@ def digest(values: Iterable[Any]) -> str:
 
 def _feed(hasher: Any, value: Any) -> None:
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
+        value = value.detach().cpu().to_dense()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     if isinstance(value, Image) or (isinstance(value, np.ndarray) and value.dtype != object):
         hasher.update(np.asarray(value).tobytes())

@@ -26,6 +26,7 @@ class Rows:
 
     may_draw = False
     """Whether fetching a row can use the global generators, which must then be seeded for it."""
+    stacks_as_float32 = False
     fingerprint: str | None = None
 
     def __init__(self, data: Any) -> None:
@@ -61,6 +62,8 @@ class _TensorRows(Rows):
 
 
 class _ArrowRows(Rows):
+    stacks_as_float32 = True
+
     def __init__(self, data: Any) -> None:
         super().__init__(data)
         self.may_draw = data.format["type"] == "custom"
@@ -100,6 +103,7 @@ class Selection(Rows):
     def __init__(self, data: Rows, indices: np.ndarray) -> None:
         super().__init__(data)
         self._indices, self.may_draw, self.counts = indices, data.may_draw, data.counts
+        self.stacks_as_float32 = data.stacks_as_float32
         self.fingerprint = data.fingerprint and f"{data.fingerprint}[{len(indices)}]"
 
     def __len__(self) -> int:

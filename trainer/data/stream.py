@@ -85,7 +85,7 @@ def good_rows(rows: Iterator[Any], skip_bad: bool, counts: Counter[str]) -> Iter
 def note_skipped(cause: str, counts: Counter[str]) -> None:
     counts[SKIPPED] += 1
     if counts[SKIPPED] <= 5:
-        warn(f"skipped: {cause}" + "; further ones are only counted" * (counts[SKIPPED] == 5))
+        warn(f"skipped: {cause}" + ("; further ones are only counted" if counts[SKIPPED] == 5 else ""))
 
 
 class OwnUnit:
@@ -203,7 +203,7 @@ class StreamOrder:
                 cursor.window += 1
                 if not window.rows_left:
                     if not found:
-                        counts = f" ({tallies(window.counts)})" * bool(window.counts)
+                        counts = f" ({tallies(window.counts)})" if window.counts else ""
                         raise InputError(
                             f"a whole pass over the training stream gave no example{counts}. Give data with usable "
                             "rows, enough of them to hold some out, that can be read again for each epoch"

@@ -13,7 +13,16 @@ from torch import Tensor, nn
 
 from trainer.backends.ranks import Ranks
 from trainer.checkpoint import disk
-from trainer.checkpoint.export import ADAPTER_CONFIG, SUMMARY, checkpoint_weights, read_model, write_model
+from trainer.checkpoint.export import (
+    ADAPTER_CONFIG,
+    SUMMARY,
+    StateDict,
+    checkpoint_others,
+    checkpoint_weights,
+    read_model,
+    read_others,
+    write_model,
+)
 from trainer.checkpoint.manifest import MANIFEST, RECIPE, list_checkpoints, refuse_newer
 from trainer.data.batches import ValidationBatches, fingerprint, open_data
 from trainer.errors import InputError
@@ -27,7 +36,8 @@ from trainer.report.metrics import best_record, read_metrics
 from trainer.run.folder import RunFolder
 from trainer.run.warm_start import open_checkpoint
 from trainer.sources.options import DataConfig
-from trainer.training.evaluation import evaluate, evaluation_mode
+from trainer.task import Task
+from trainer.training.evaluation import evaluation_mode, score
 from trainer.training.learner import refuse_other_names
 
 
@@ -45,11 +55,13 @@ def load(run: str | os.PathLike[str], checkpoint: str | int | None = None) -> "T
             raise InputError(f"{path} is an exported model, which has no checkpoints. Give its run folder")
     elif checkpoint is not None or not folder.is_finished(record["settings"]["steps"], record["settings"]["patience"]):
         opened = open_checkpoint(_checkpoint_folder(folder, record, str(checkpoint or "last")))
-        return Trained(checkpoint_weights(opened), opened.state["step"], folder.assets, record)
+        return Trained(
+            checkpoint_weights(opened), dict(checkpoint_others(opened)), opened.state["step"], folder.assets, record
+        )
     model = path if record is None else folder.model
     summary = disk.read_json(model / SUMMARY)
     refuse_newer(model, summary["format"])
-    return Trained(read_model(model), summary["step"], model, record)
+    return Trained(read_model(model), dict(read_others(model)), summary["step"], model, record)
 
 
 def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -> Path:
@@ -68,9 +80,13 @@ def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -
 
 
 class Trained:
-    def __init__(self, weights: dict[str, Tensor], step: int, assets: Path, record: dict[str, Any] | None) -> None:
+    def __init__(
+        self, weights: StateDict, others: dict[str, StateDict], step: int, assets: Path, record: dict[str, Any] | None
+    ) -> None:
         self.weights, self.step = weights, step
         """A state dict for the plain model, and the step that it is from."""
+        self.others = others
+        """The state dicts of the further models that the loop named in `run.restore`."""
         self._assets, self._record = assets, record
         self._saved = read_recipe(assets) if (assets / RECIPE).exists() else None
         self.recipe: str | None = self._saved and self._saved["recipe"]  # type: ignore[assignment]
@@ -124,34 +140,20 @@ class Trained:
         DataConfig.validate(config)
         predictor = self._predictor
         task = recipe_module(config._recipe).task_for(predictor, config)
-        model, validation = predictor.model, open_data(task)[1]
-        assert validation is not None
+        validation = open_data(task)[1][""]
         if data is None and self._record and fingerprint(validation) != self._record["data"]["val"]:
             warn("the validation data has changed since the run, so these figures are not the run's own")
-        classes = predictor.classes
-        confusion = torch.zeros(3, len(classes or ()), dtype=torch.int64)
-
-        def loss(model: nn.Module, batch: Any) -> Any:
-            if not classes:
-                return task.loss(model, batch)
-            logits = predictor.module(*predictor.arguments(batch))
-            guesses, labels = logits.argmax(1).cpu(), batch["label"].cpu()
-            for row, counted in zip(confusion, (labels[guesses == labels], guesses, labels), strict=True):
-                row += counted.bincount(minlength=len(classes))
-            return classification_sums(logits, batch["label"])
-
         precision = self._record["launch"]["precision"] if self._record else "fp32"
         half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-        ranks, device = Ranks(alone=True), self._device
-        batches = ValidationBatches(task, validation, config, ranks, device)
         with (
-            closing(batches),
-            evaluation_mode([model], device),
+            closing(ValidationBatches(task, validation, config, Ranks(alone=True), self._device)) as batches,
+            evaluation_mode([predictor.module], self._device),
             torch.no_grad(),
-            torch.autocast(device.type, half, bool(half)),
+            torch.autocast(self._device.type, half, bool(half)),
         ):
-            scores: dict[str, Any] = evaluate(model, loss, batches, ranks, device) or {}
-        return scores | ({"classes": _by_class(classes, confusion)} if classes else {})
+            if predictor.classes:
+                return _classifier_scores(predictor, predictor.classes, task, batches)
+            return score(predictor.model, task, batches) or {}
 
     def _own_validation(self) -> DataConfig:
         if self._record is None:
@@ -182,7 +184,7 @@ class Trained:
             if merge:
                 self._export_merged(folder.resolve())
             else:
-                write_model(self.weights, self._assets, folder.resolve(), {"step": self.step})
+                write_model(self.weights, self.others.items(), self._assets, folder.resolve(), {"step": self.step})
         except OSError as error:
             raise InputError(f"cannot write {folder}: {error.strerror or error}. Give another folder") from error
         return folder
@@ -192,7 +194,21 @@ class Trained:
         with tempfile.TemporaryDirectory() as assets:
             merged.save(Path(assets))
             weights = {name: value.cpu().clone() for name, value in merged.model.state_dict().items()}
-            write_model(weights, Path(assets), folder, {"step": self.step})
+            write_model(weights, (), Path(assets), folder, {"step": self.step})
+
+
+def _classifier_scores(predictor: Predictor, classes: list[str], task: Task, batches: ValidationBatches) -> Any:
+    confusion = torch.zeros(3, len(classes), dtype=torch.int64)
+
+    def loss(module: nn.Module, batch: Any) -> Any:
+        logits = module(*predictor.arguments(batch))
+        guesses, labels = logits.argmax(1).cpu(), batch["label"].cpu()
+        for row, counted in zip(confusion, (labels[guesses == labels], guesses, labels), strict=True):
+            row += counted.bincount(minlength=len(classes))
+        return classification_sums(logits, batch["label"])
+
+    scores = score(predictor.module, replace(task, loss=loss), batches) or {}
+    return scores | {"classes": _by_class(classes, confusion)}
 
 
 def _by_class(classes: list[str], confusion: Tensor) -> dict[str, dict[str, float | None]]:

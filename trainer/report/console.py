@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from trainer.messages import say, speaks
+from trainer.report.metrics import validation_sets, validation_tag
 
 
 def short(number: float) -> str:
@@ -44,8 +45,8 @@ class Console:
             self._bar.update(self._line, completed=step)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        if "val/count" in values:
-            say(f"step {step}  validation  {figures(values, 'val/')}")
+        for name in validation_sets(values):
+            say(f"step {step}  {f'validation {name}'.strip()}  {figures(values, validation_tag(name, ''))}")
         if "perf/step_seconds" not in values:
             return
         unit = "tokens" if "perf/tokens_per_second" in values else "examples"

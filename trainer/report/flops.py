@@ -23,7 +23,9 @@ def counting_flops(model: nn.Module) -> Iterator[list[int]]:
             return
         linear = isinstance(layer, nn.Linear)
         fan_in = layer.in_features if linear else layer.in_channels // layer.groups * math.prod(layer.kernel_size)
-        products = 1 + layer.weight.requires_grad + any(getattr(x, "requires_grad", False) for x in inputs)
+        # Not `layer.weight`: reading a parametrised one computes it, which for a spectral norm changes the model.
+        learns = any(parameter.requires_grad for parameter in layer.parameters())
+        products = 1 + learns + any(getattr(x, "requires_grad", False) for x in inputs)
         counts.append(2 * fan_in * output.numel() * products)
 
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,25 +35,43 @@ def latest(records: list[Record], step: int | None = None) -> dict[str, float]:
     return {tag: math.nan if value is None else value for tag, value in pairs if tag != "step"}
 
 
-def monitored(monitor: str) -> tuple[str, int]:
-    """The tag that --monitor names, and the sign that makes lower better."""
+def validation_tag(set_name: str, metric: str) -> str:
+    return f"val/{set_name}/{metric}" if set_name else f"val/{metric}"
+
+
+def validation_sets(tags: Iterable[str]) -> list[str]:
+    """The names of the sets that these tags report on. A task's only set has the empty name."""
+    found = (re.fullmatch(r"val/(?:([^/]+)/)?count", tag) for tag in tags)
+    return list(dict.fromkeys(match[1] or "" for match in found if match))
+
+
+def monitored(monitor: str, sets: Sequence[str]) -> tuple[str, int]:
+    """The tag that --monitor names, and the sign that makes lower better. A name alone is the first set's."""
     direction, _, name = monitor.rpartition(":")
-    name = name.removeprefix("val/")
-    return f"val/{name}", 1 if direction == "min" or (direction != "max" and name == "loss") else -1
+    set_name, _, metric = name.removeprefix("val/").partition("/")
+    if not metric or set_name not in sets:
+        set_name, metric = sets[0] if sets else "", name.removeprefix("val/")
+    return validation_tag(set_name, metric), 1 if direction == "min" or (
+        direction != "max" and metric == "loss"
+    ) else -1
 
 
 def best_record(records: list[Record], monitor: str) -> Record | None:
-    tag, sign = monitored(monitor)
+    tag, sign = monitored(monitor, validation_sets(tag for record in records for tag in record))
     return min((r for r in records if r.get(tag) is not None), key=lambda record: sign * record[tag], default=None)
 
 
-def rewind(folder: Path, step: int, evaluation_owed: bool) -> list[Record]:
-    """Forget what was logged after the checkpoint, since it will be logged again. Returns what stays."""
-    records = [record for record in read_metrics(folder) if record["step"] <= step]
-    if evaluation_owed:
-        records = [record for record in records if record["step"] < step or "val/count" not in record]
+def rewind(folder: Path, step: int, lines: int | None, evaluation_owed: bool) -> tuple[list[Record], bool]:
+    """Forget what was logged after the checkpoint, since it will be logged again.
+
+    Returns what stays, and whether a line of the checkpoint's own step went.
+    """
+    records = read_metrics(folder)
+    own = [record for record in records if record["step"] == step]
+    kept = [record for record in own[:lines] if not (evaluation_owed and validation_sets(record))]
+    records = [record for record in records if record["step"] < step] + kept
     disk.write_text(folder / METRICS, "".join(map(_line, records)))
-    return records
+    return records, len(kept) < len(own)
 
 
 def append(folder: Path, record: Record) -> None:

@@ -1,39 +1,62 @@
 """Hands each figure to every place that shows it. Only the main process has one."""
 
+import io
 import json
 import math
+import sys
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from PIL.Image import Image
+from PIL.Image import open as open_image
+from torch import Tensor
 
+from trainer.backends.piece import Piece
+from trainer.backends.ranks import Ranks
 from trainer.config import Config, settings
 from trainer.errors import InputError
 from trainer.report import metrics
 from trainer.report.console import Console
+from trainer.report.histograms import Histogram, histograms_of
 from trainer.report.tensorboard import TensorBoard
 from trainer.report.trackers import Trackers
 
 
 def loggable(tag: str, value: Any) -> Any:
-    """Every process calls this, since under FSDP each holds only its part of a figure such as a gradient's norm."""
-    if isinstance(value, int | str | Image):
+    """A number, a text, an image or a histogram. Every process calls this, since each may hold only a part."""
+    if isinstance(value, int | str | Image | Histogram):
         return value
+    if hasattr(value, "savefig"):  # matplotlib's, which need not be installed
+        value.savefig(png := io.BytesIO(), format="png")
+        if pyplot := sys.modules.get("matplotlib.pyplot"):  # which would keep every figure of the run alive
+            pyplot.close(value)
+        return open_image(png)
     try:
-        return float(value.full_tensor() if hasattr(value, "full_tensor") else value)
+        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+        if isinstance(whole, Tensor | np.ndarray) and math.prod(whole.shape) != 1:
+            tensor = torch.as_tensor(whole.copy() if isinstance(whole, np.ndarray) else whole).to_dense()
+            return histograms_of({tag: Piece.of(tensor)}, Ranks(alone=True)).get(tag)
+        return float(whole.item() if hasattr(whole, "item") else whole)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot log {tag!r}: {error}. Give one number, a text or a PIL image") from error
+        raise InputError(
+            f"cannot log {tag!r}: {error}. Give a number, a text, a tensor, a PIL image or a matplotlib figure"
+        ) from error
 
 
 class Reporter:
-    def __init__(self, config: Config, step: int, evaluation_owed: bool) -> None:
+    def __init__(self, config: Config, step: int, lines: int | None, evaluation_owed: bool) -> None:
+        """`lines`: how many of this step's lines the checkpoint knew of. Format 1 does not say."""
         self._folder = folder = Path(config.out)
-        records = metrics.rewind(folder, step, evaluation_owed)
+        records, forgot_of_this_step = metrics.rewind(folder, step, lines, evaluation_owed)
+        self._lines = Counter(record["step"] for record in records if record["step"] == step)
         with ExitStack() as stack:
-            # An owed evaluation may have been logged by an attempt that was then killed, so its step is purged too.
-            purge_from = step + (not evaluation_owed)
+            # TensorBoard forgets whole steps only, so what stays of this one is logged again.
+            purge_from = step if forgot_of_this_step or evaluation_owed or step == 0 else step + 1
             self._tensorboard = stack.enter_context(closing(TensorBoard(folder / "tensorboard", purge_from)))
             for record in records:
                 if record["step"] >= purge_from:
@@ -45,11 +68,15 @@ class Reporter:
             self.console = stack.enter_context(closing(Console(step, config.steps or 0)))
             self.close = stack.pop_all().close
 
+    def lines_of(self, step: int) -> int:
+        return self._lines[step]
+
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        """Numbers go everywhere; texts and images to TensorBoard."""
+        """Numbers go everywhere; texts, images and histograms to TensorBoard."""
         numbers = {tag: value for tag, value in values.items() if isinstance(value, int | float)}
         if numbers:
             metrics.append(self._folder, {"step": step} | numbers)
+            self._lines = Counter({step: self._lines[step] + 1})
             self._trackers.log(step, numbers)
             self.console.log(step, numbers)
-        self._tensorboard.log(step, values)
+        self._tensorboard.log(step, {tag: value for tag, value in values.items() if value is not None})

@@ -12,9 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from trainer.report.histograms import Histogram
 
 
 class TensorBoard:
@@ -44,6 +47,12 @@ def _value(tag: str, value: Any) -> Any:
         value.convert("RGB").save(png := io.BytesIO(), "PNG")
         image = summary.Image(height=value.height, width=value.width, colorspace=3, encoded_image_string=png.getvalue())
         return summary.Value(tag=tag, image=image)
+    if isinstance(value, Histogram):
+        edges = np.linspace(value.low, value.high, len(value.counts) + 1).tolist()
+        # TensorBoard takes a bin's left edge from the bin before, so an empty one goes first.
+        bins = {"bucket_limit": edges, "bucket": [0, *value.counts], "num": sum(value.counts)}
+        moments = {"min": value.low, "max": value.high, "sum": value.total, "sum_squares": value.squares}
+        return summary.Value(tag=tag, histo=summary_pb2.HistogramProto(**bins, **moments))
     if isinstance(value, str):
         # TensorBoard renders Markdown. Indented, every line is shown as the text it is.
         literal = textwrap.indent("\n".join(value.splitlines()), "    ", lambda _: True)

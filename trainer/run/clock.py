@@ -1,6 +1,7 @@
 """Where the run stands, and whether it is time to save or to stop. Every process has the same answers."""
 
 import time
+from typing import Literal
 
 from trainer.backends.ranks import Ranks
 from trainer.config import Config
@@ -16,16 +17,19 @@ class Clock:
         self._requests = StopRequests(stop_file, config.time_limit, alone=ranks.size == 1)
         self._saved_at = time.monotonic()
         self.step = self.steps_since_start = 0
-        self.must_stop = self.wants_save = False
+        self.place: Literal["before the loop", "top of a step", "in a step", "after a step"] = "before the loop"
+        """A step has its top between `run.continues` and its batch, and ends at `run.advance`."""
+        self.must_stop = self.wants_save = self.shipped_loop = False
         self.evaluation_owed = False
         """A stop cut off this step's evaluation."""
 
-    def start(self) -> None:
+    def start(self, shipped_loop: bool) -> None:
         """From here on there is work to save, so a signal no longer ends the process at once."""
-        self._requests.training, self._saved_at = True, time.monotonic()
+        self._requests.training, self._saved_at, self.shipped_loop = True, time.monotonic(), shipped_loop
 
     def tick(self) -> int:
         self.step, self.steps_since_start = self.step + 1, self.steps_since_start + 1
+        self.place = "after a step"
         overdue = 0 < self._save_seconds <= time.monotonic() - self._saved_at
         stops, saves = self._ranks.sum(self._requests.reason() is not None, overdue)
         self.must_stop, self.wants_save = stops > 0, saves > 0

@@ -2,16 +2,18 @@
 
 import errno
 import re
+import traceback
 from contextlib import ExitStack, suppress
 
 import torch
 
 from trainer.backends.accelerator import abandon_process_group
 from trainer.config import Config
-from trainer.errors import Stopped, TrainerError
+from trainer.errors import InputError, Stopped, TrainerError
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _SAFE = "The last checkpoint is sound"
+_COPY_FIRST = "For a weight average, use --ema, or copy the model before accelerator.prepare and prepare the copy too"
 
 
 def clear_up(cleanup: ExitStack, config: Config, error: BaseException | None) -> None:
@@ -48,4 +50,13 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
         )
     if runtime and re.search(r"Connection (closed|reset) by peer|gloo.*(Read error|Broken pipe)", text):
         return TrainerError(f"another process of this job has died; its own message has the cause. {_SAFE}")
+    if isinstance(error, AssertionError | RuntimeError) and re.search(r"FSDP does not support deepcopy", text):
+        return InputError(f"a sharded model cannot be copied. {_COPY_FIRST}")
+    if runtime and "got mixed torch.Tensor and DTensor" in text:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = next((frame for frame in reversed(frames) if "site-packages" not in frame.filename), frames[-1])
+        return InputError(
+            f"at {own.filename}:{own.lineno} a sharded weight meets a plain tensor. Under FSDP, reach a model's "
+            f"weights through its forward only. {_COPY_FIRST}"
+        )
     return None

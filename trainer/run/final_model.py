@@ -1,42 +1,26 @@
 """Writes `model/`, which is also what marks a run as finished."""
 
 import math
+from pathlib import Path
 from typing import Any
 
-from trainer.backends.ranks import Ranks
 from trainer.checkpoint import store
-from trainer.checkpoint.export import checkpoint_weights, read_model, write_model
+from trainer.checkpoint.export import checkpoint_others, checkpoint_weights, read_model, read_others, write_model
 from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.reader import Checkpoint
-from trainer.config import Config
 from trainer.errors import TrainerError
 from trainer.messages import say, warn
 from trainer.report.console import figures
 from trainer.report.metrics import latest, read_metrics
-from trainer.run.folder import RunFolder
 from trainer.run.opening import Opened
 from trainer.task import Result
 from trainer.training.best import Best
-from trainer.training.learner import Learner
+from trainer.training.learners import Learners
 
 
-def finish(opened: Opened, step: int, best: Best, learner: Learner) -> Result:
+def write_final_model(opened: Opened, learners: Learners, last: Path, step: int, best: Best) -> None:
+    """From a checkpoint on disk, so that no strategy has to gather its weights. `last` is that of this step."""
     folder, config, ranks = opened.folder, opened.setup.config, opened.ranks
-    if opened.finished:
-        say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give another --out")
-    else:
-        write_final_model(folder, config, ranks, step, best)
-    summary: Any = ranks.on_main(folder.summary)
-    if opened.finished or config.ema or summary["step"] != step:
-        learner.set_weights(read_model(folder.model))
-    metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
-    scores = f"  ({figures(summary['validation'], 'val/')})" if summary["validation"] else ""
-    say(f"the model of step {summary['step']} is in {folder.model}{scores}")
-    return Result(opened.setup.task.model, metrics, step, folder.path)
-
-
-def write_final_model(folder: RunFolder, config: Config, ranks: Ranks, step: int, best: Best) -> None:
-    """From the checkpoint on disk, so that no strategy has to gather its weights."""
     chosen = best.step if config.patience is not None and best.step is not None else step
     if chosen != step and (damage := store.shared_damage(folder.checkpoints / folder_name(chosen), ranks)):
         warn(f"the best checkpoint, of step {chosen}, cannot be used ({damage}), so the model is that of the last step")
@@ -54,8 +38,10 @@ def write_final_model(folder: RunFolder, config: Config, ranks: Ranks, step: int
             "validation": {tag: value for tag, value in scores if tag.startswith("val/") and math.isfinite(value)},
         }
         try:
-            weights = checkpoint_weights(Checkpoint(folder.checkpoints / folder_name(chosen)))
-            write_model(weights, folder.assets, folder.model, summary)
+            checkpoint = Checkpoint(last if chosen == step else folder.checkpoints / folder_name(chosen))
+            write_model(
+                checkpoint_weights(checkpoint), checkpoint_others(checkpoint), folder.assets, folder.model, summary
+            )
         except OSError as error:
             raise TrainerError(
                 f"cannot write {folder.model}: {error.strerror or error}. The last checkpoint is sound; "
@@ -64,3 +50,28 @@ def write_final_model(folder: RunFolder, config: Config, ranks: Ranks, step: int
         folder.stop_file.unlink(missing_ok=True)
 
     ranks.on_main(write)
+    if config.ema or chosen != step:
+        load_final_model(opened, learners)
+
+
+def load_final_model(opened: Opened, learners: Learners) -> Any:
+    """Give the models in memory the weights of `model/`, and return its summary."""
+    learners.first.set_weights(read_model(opened.folder.model))
+    further = {learner.name: learner for learner in learners.all}
+    for name, state in read_others(opened.folder.model):
+        if name in further:
+            further[name].set_weights(state)
+        elif name in learners.extras:
+            learners.extras[name].load_state_dict(state)
+    return opened.ranks.on_main(opened.folder.summary)
+
+
+def result_of(opened: Opened, step: int) -> Result:
+    folder, ranks = opened.folder, opened.ranks
+    if opened.finished:
+        say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give another --out")
+    summary: Any = ranks.on_main(folder.summary)
+    metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
+    scores = f"  ({figures(summary['validation'], 'val/')})" if summary["validation"] else ""
+    say(f"the model of step {summary['step']} is in {folder.model}{scores}")
+    return Result(opened.setup.task.model, metrics, step, folder.path)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from trainer import __version__
 from trainer.checkpoint import disk
-from trainer.checkpoint.manifest import FORMAT, MANIFEST, RECIPE, list_checkpoints, refuse_newer
+from trainer.checkpoint.manifest import FORMAT, MANIFEST, RECIPE, folder_name, list_checkpoints, refuse_newer
 from trainer.config import FIXED, FREE, Config, flag, marked, settings
 from trainer.errors import InputError, TrainerError
 from trainer.messages import listing, say
@@ -92,8 +92,20 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise TrainerError(f"cannot write in {self.path}: {error.strerror}. Give a writable --out") from error
+        for step, checkpoint in list_checkpoints(self.checkpoints).items():
+            if self.provisional_mark(step).exists():
+                disk.remove_folder(checkpoint)
         for folder in (self.path, self.checkpoints):
             disk.sweep(folder)
+
+    def provisional_mark(self, step: int) -> Path:
+        """Stands beside a checkpoint that may lack what the loop did after `run.save`. No resume starts from that."""
+        return disk.scratch_for(self.checkpoints / folder_name(step), "provisional")
+
+    def mark_provisional(self, step: int) -> None:
+        self.checkpoints.mkdir(exist_ok=True)
+        self.provisional_mark(step).touch()
+        disk.flush(self.checkpoints)
 
     def mark_stopped(self) -> None:
         self.stopped_mark.touch()
@@ -139,10 +151,12 @@ class RunFolder:
         names = [name for name in known if old[name] != new[name]]
         changes = {flag(name): (old[name], new[name]) for name in names}
         fixed = [flag(name) for name in names if name in marked(type(config), FIXED)]
-        for split, name in (("train", "the training data"), ("val", "the validation data")) if data else ():
-            if data and record["data"][split] != data[split]:
-                changes[name] = (record["data"][split], data[split])
-                if split == "train":
+        labels = {"train": "the training data", "val": "the validation data"}
+        # A frozen model that the stored run did not declare cannot be compared.
+        for key in (key for key in data or {} if key in record["data"]):
+            if data and record["data"][key] != data[key]:
+                changes[name := labels.get(key, f"the {key}")] = (record["data"][key], data[key])
+                if key == "train":
                     fixed.append(name)
         refused = fixed if config.allow_change else list(changes)
         if refused:
@@ -156,7 +170,7 @@ class RunFolder:
             )
             raise InputError(
                 f"{self.path} holds a run with other settings: {told}. Nothing was changed. "
-                f"Give the run's own flags again, or another --out. {remedy}"
+                f"Give the run's own flags and files again, or another --out. {remedy}"
             )
         return [{"setting": name, "from": before, "to": now} for name, (before, now) in changes.items()]
 

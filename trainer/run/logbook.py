@@ -9,37 +9,43 @@ from typing import Any
 import torch
 
 from trainer.backends.launcher import command_line
+from trainer.backends.piece import Piece
 from trainer.backends.tuning import is_compiled
+from trainer.checkpoint.reader import Checkpoint
 from trainer.data.batches import Batches, Data
 from trainer.data.indexed import Rows
-from trainer.messages import listing, say, tallies
+from trainer.messages import listing, say, tallies, warn
 from trainer.report.flops import counting_flops
+from trainer.report.histograms import histograms_of
+from trainer.report.metrics import monitored
 from trainer.report.reporter import Reporter, loggable
 from trainer.report.speed import Speed
 from trainer.run.opening import Opened
-from trainer.training.learner import Learner
+from trainer.training.learners import Learners
+from trainer.training.ledger import Ledger
 
 
 class Logbook:
-    def __init__(self, opened: Opened, learner: Learner, batches: Batches) -> None:
-        self._opened, self._learner, self._batches = opened, learner, batches
+    def __init__(self, opened: Opened, learners: Learners, ledger: Ledger, batches: Batches) -> None:
+        self._opened, self._learners, self._ledger, self._batches = opened, learners, ledger, batches
         task = opened.setup.task
         self.speed = Speed(opened.accelerator, opened.setup.config.batch_size, task.count is not None, task.flops)
         self._reporter: Reporter | None = None
         self._flop_hooks = ExitStack()
         self._flop_counts: list[int] = []
+        self._histograms_done: dict[int, set[str]] = {}
 
     def _launch(self) -> dict[str, Any]:
         accelerator = self._opened.accelerator
         return {
             "device": accelerator.device.type,
             "processes": accelerator.num_processes,
-            "strategy": self._learner.backend.describe(),
+            "strategy": self._learners.first.backend.describe(),
             "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
         }
 
     def announce(self) -> None:
-        accelerator, setup, backend = self._opened.accelerator, self._opened.setup, self._learner.backend
+        accelerator, setup, backend = self._opened.accelerator, self._opened.setup, self._learners.first.backend
         config, launch = setup.config, self._launch()
         processes = "1 process" if launch["processes"] == 1 else f"{launch['processes']} processes"
         parts = [f"device {_device_name(accelerator.device)}", processes, launch["strategy"], launch["precision"]]
@@ -51,22 +57,33 @@ class Logbook:
         total = sum(map(math.prod, backend.shapes.values()))
         frozen = sum(math.prod(backend.shapes[name]) for name in backend.frozen)
         trainable = f" ({total - frozen:,} trainable)" if frozen else ""
-        sizes = f"train {_size(setup.train, None)} | validation {_size(setup.val, config.val_rows)}"
-        say(f"{total:,} parameters{trainable} | {sizes}")
+        sets = ", ".join(f"{name} {_size(data, config.val_rows)}".strip() for name, data in setup.val.items())
+        say(f"{total:,} parameters{trainable} | train {_size(setup.train, None)} | validation {sets or 'none'}")
+        further = {learner.name: learner.backend for learner in self._learners.all[1:]}
+        further |= {f"{name} (frozen)": own for name, own in self._learners.frozen.backends.items()}
+        for name, own in further.items():
+            say(f"{name}: {sum(map(math.prod, own.shapes.values())):,} parameters")
+        if len(setup.val) > 1:
+            say(f"the best step is decided by {monitored(config.monitor, list(setup.val))[0]}")
         if isinstance(setup.train, Rows) and setup.train.counts:
             say(f"while preparing the data: {tallies(setup.train.counts)}")
         modes = {name: module.training for name, module in setup.task.model.named_modules()}
         if resting := [name for name, training in modes.items() if not training and modes[name.rpartition(".")[0]]]:
             say(f"left in eval mode, as the task has them: {listing(resting, 3)}")
 
-    def begin(self, step: int, evaluation_owed: bool) -> None:
-        self._opened.ranks.on_main(lambda: self._begin_on_main(step, evaluation_owed))
+    def begin(self, checkpoint: Checkpoint | None) -> None:
+        self._opened.ranks.on_main(lambda: self._begin_on_main(checkpoint))
+        if self._opened.setup.config.histogram_every and not self._learners.first.backend.keeps_gradients:
+            warn("DeepSpeed drops the gradients inside its step, so --histogram-every logs the weights only")
         if self.speed.flops is None and not is_compiled(self._opened.accelerator):  # hooks would be compiled in
             self._flop_counts = self._flop_hooks.enter_context(counting_flops(self._opened.setup.task.model))
         self.speed.start()
 
-    def _begin_on_main(self, step: int, evaluation_owed: bool) -> None:
+    def _begin_on_main(self, checkpoint: Checkpoint | None) -> None:
         opened, launch = self._opened, self._launch()
+        state: dict[str, Any] = {"step": 0, "lines_of_this_step": 0, "evaluation_owed": False}
+        state |= checkpoint.state if checkpoint else {}
+        step = state["step"]
         folder, changes = opened.folder, list(opened.changes)
         before = (folder.record() or {}).get("launch", launch)
         if step and before["precision"] != launch["precision"]:
@@ -76,7 +93,7 @@ class Logbook:
         folder.write_assets(opened.setup.task.assets)
         if step:
             say(f"resumed from step {step}")
-        self._reporter = Reporter(opened.setup.config, step, evaluation_owed)
+        self._reporter = Reporter(opened.setup.config, step, state["lines_of_this_step"], state["evaluation_owed"])
 
     def end_step(self, step: int, count: int) -> None:
         self._flop_hooks.close()
@@ -88,7 +105,7 @@ class Logbook:
             self._reporter.console.advance(step)
 
     def log_means(self, step: int, values: Mapping[str, Any]) -> None:
-        ledger = self._learner.ledger
+        ledger = self._ledger
         ledger.settle()
         speed = self.speed.take()
         means = ledger.take() | {f"data/{name}": n for name, n in self._batches.counts().items()} if speed else {}
@@ -99,10 +116,29 @@ class Logbook:
         if self._reporter and plain:
             self._reporter.log(step, plain)
 
+    def lines_of(self, step: int) -> int:
+        return self._reporter.lines_of(step) if self._reporter else 0
+
+    def log_histograms(self, step: int) -> None:
+        """At each guard, of the models that have gradients then. The weights are those before the step."""
+        every = self._opened.setup.config.histogram_every
+        if not every or step % every:
+            return
+        pieces: dict[str, Piece] = {}
+        for learner in self._learners.all:
+            backend, prefix = learner.backend, f"{learner.name}/" if learner.name else ""
+            pieces |= {f"weights/{prefix}{n}": piece for n, piece in backend.weights().items() if n in backend.trained}
+            pieces |= {f"gradients/{prefix}{n}": Piece.of(g.to_dense()) for n, g in backend.gradients().items()}
+        done = self._histograms_done = {step: self._histograms_done.get(step, set())}
+        new = {tag: piece for tag, piece in pieces.items() if tag not in done[step]}
+        done[step].update(new)
+        with self.speed.paused():
+            self.log(step, histograms_of(new, self._opened.ranks))
+
     def end(self) -> None:
         if self._reporter:
             self._reporter.console.close()
-        if totals := self._learner.ledger.totals() + self._batches.counts():
+        if totals := self._ledger.totals() + self._batches.counts():
             say(f"in all: {tallies(totals)}")
 
     def close(self) -> None:
@@ -117,7 +153,7 @@ def _device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
-def _size(data: Data | None, most: int | None) -> str:
+def _size(data: Data, most: int | None) -> str:
     if isinstance(data, Rows):
         return f"{min(len(data), most or len(data)):,} examples"
-    return "none" if data is None else "held out of the stream" if data.holdout == "only" else "streamed"
+    return "held out of the stream" if data.holdout == "only" else "streamed"

@@ -16,6 +16,7 @@ from trainer.report.trackers import require_trackers
 from trainer.run.folder import RunFolder
 from trainer.run.warm_start import warm_start
 from trainer.task import Build, Task
+from trainer.training.frozen import fingerprint
 from trainer.training.setup import Setup, set_up
 
 
@@ -28,7 +29,7 @@ class Opened:
     folder: RunFolder
     setup: Setup
     data: dict[str, Any]
-    """Fingerprints."""
+    """Fingerprints of the data and of the frozen models."""
     changes: list[dict[str, Any]]
     """The settings that differ from those of the stored run, with --allow-change."""
     finished: bool
@@ -43,7 +44,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
         accumulation, earlier = accelerator.gradient_accumulation_steps, folder.earlier_assets(config.init_from)
         setup = ranks.main_first(lambda: set_up(build, config, earlier, accumulation, ranks.size))
-        config, data = setup.config, ranks.on_main(setup.fingerprints)
+        config, data = setup.config, ranks.on_main(setup.fingerprints) | _frozen_fingerprints(setup.task, ranks)
         ranks.on_main(folder.claim)
         ranks.each(lambda: _require_shared(folder, ranks.rank))
         changes = ranks.on_main(lambda: folder.changes(config, data))
@@ -67,6 +68,15 @@ def _look_before_the_build(folder: RunFolder, config: Config) -> None:
         raise Stopped("the run was stopped on purpose, so the launcher's restart does not resume it")
     folder.stopped_mark.unlink(missing_ok=True)
     folder.changes(config)
+
+
+def _frozen_fingerprints(task: Task, ranks: Ranks) -> dict[str, str]:
+    found = {}
+    for name, module in task.frozen.items():
+        found[f"frozen model {name}"], *others = ranks.gather(fingerprint(module))
+        if set(others) - {found[f"frozen model {name}"]}:
+            raise InputError(f"the processes built the frozen {name} with different weights. Make it inside `build`")
+    return found
 
 
 def _require_shared(folder: RunFolder, rank: int) -> None:

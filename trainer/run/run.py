@@ -13,14 +13,20 @@ from trainer.config import Config
 from trainer.data.batches import Batches
 from trainer.run.clock import Clock
 from trainer.run.failures import clear_up
-from trainer.run.final_model import finish
+from trainer.run.final_model import load_final_model, result_of, write_final_model
+from trainer.run.known_loop import called_by_the_shipped_loop
 from trainer.run.logbook import Logbook
 from trainer.run.opening import open_run
 from trainer.run.saving import Saver
+from trainer.run.state import RunState
 from trainer.seeding import derive, seed_globals
 from trainer.task import Build, Result, Task
 from trainer.training.evaluation import Evaluator
-from trainer.training.learner import Learner
+from trainer.training.guard import Guard
+from trainer.training.learners import Learners
+from trainer.training.ledger import Ledger
+from trainer.training.schedulers import refuse_changed_rate
+from trainer.training.watch import Watch
 
 
 class Run:
@@ -39,13 +45,17 @@ class Run:
             self._clock = enter(closing(Clock(config, ranks)))
             self._opened = opened = enter(open_run(accelerator, build, config, ranks))
             self.task, self.config = opened.setup.task, opened.setup.config
-            self._learner = enter(closing(Learner(accelerator, self.task, self.config)))
+            self._learners = learners = enter(closing(Learners(accelerator, self.task, self.config, ranks)))
+            self._guard = enter(closing(Guard(learners)))
+            self._ledger = Ledger(self.config.max_bad_steps, ranks)
+            self._watch = Watch(learners, ranks)
             self._data = enter(closing(Batches(self.task, opened.setup.train, self.config, ranks, accelerator.device)))
             self.batches = iter(self._next_batch, None)
-            self._evaluator = enter(closing(Evaluator(opened.setup, opened.data["val"], self._learner, ranks)))
-            self._logbook = enter(closing(Logbook(opened, self._learner, self._data)))
-            parts = {"data": self._data, "ledger": self._learner.ledger, "best": self._evaluator.best}
-            self._saver = enter(Saver(opened, self._clock, self._learner, parts))
+            self._evaluator = enter(closing(Evaluator(opened.setup, opened.data["val"], learners, ranks)))
+            self._logbook = enter(closing(Logbook(opened, learners, self._ledger, self._data)))
+            parts = {"data": self._data, "ledger": self._ledger, "best": self._evaluator.best}
+            self._state = RunState(opened, self._clock, learners, self._logbook, parts)
+            self._saver = enter(Saver(opened, self._clock, self._state, self._evaluator.best))
         except BaseException as error:
             clear_up(self._cleanup, config, error)
             raise
@@ -56,53 +66,85 @@ class Run:
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         clear_up(self._cleanup, self.config, error)
 
-    def restore(self, model: nn.Module, optimizer: Any, **extras: Any) -> int:
-        """Load the newest sound checkpoint, if there is one, and return the steps done. `extras` are saved too."""
-        self._learner.attach(model, optimizer)
+    def restore(self, model: nn.Module, optimizer: Any, **named: Any) -> int:
+        """Load the newest sound checkpoint, if there is one, and return the steps done.
+
+        `named` are further models and optimizers, and anything else with a state_dict. They are saved too.
+        """
+        opened, clock = self._opened, self._clock
+        self._learners.attach(model, optimizer, named)
         self._logbook.announce()
-        self._saver.restore(extras)
-        if not self._opened.finished:
-            self._logbook.begin(self._clock.step, self._clock.evaluation_owed)
-            self._clock.start()
-        return self._clock.step
+        if opened.finished:
+            clock.step = load_final_model(opened, self._learners)["run_step"]
+            return clock.step
+        refuse_changed_rate(self._learners.extras, {change["setting"] for change in opened.changes})
+        checkpoint = self._saver.resume()
+        self._learners.start_averages(checkpoint)
+        self._logbook.begin(checkpoint)
+        clock.start(shipped_loop=called_by_the_shipped_loop())
+        return clock.step
 
     def continues(self, step: int) -> bool:
-        """Whether another step follows. If a stop was asked for, it saves and raises Stopped."""
+        """Whether another step follows. It takes the checkpoint that was asked for, and on a stop raises Stopped."""
         clock = self._clock
-        if clock.evaluation_owed and not clock.must_stop:
-            self.evaluate(step)
+        self._between_steps()
         over = self._opened.finished or step >= (self.config.steps or 0) or self._evaluator.best.out_of_patience
-        if clock.must_stop and (clock.evaluation_owed or not over):
-            self._saver.save(wait=True)
+        must_stop = clock.must_stop and (clock.evaluation_owed or not over)
+        if (must_stop or over) and not self._opened.finished:
+            self._settle()
+            self._saver.save_and_wait()
+        if must_stop:
             raise clock.stopped()
+        clock.place = "after a step" if over else "top of a step"
         return not over
 
+    def _between_steps(self) -> None:
+        if self._clock.place == "before the loop":
+            self._state.enter_the_loop()
+            self._clock.place = "after a step"
+            if self._clock.evaluation_owed:
+                self._evaluate(self._clock.step, may_be_cut=self._clock.shipped_loop)
+        if self._saver.is_asked:
+            with self._logbook.speed.paused():
+                self._saver.between_steps()
+
     def _next_batch(self) -> tuple[Iterator[tuple[int, Any]], int]:
+        if self._clock.place != "in a step":
+            self._between_steps()
+            self._clock.place = "in a step"
+            self._learners.begin_step()
         phases.enter("data")
         return next(self._data)
 
     def seed(self, step: int, index: int) -> None:
         """Seed torch, NumPy and `random` for the micro-batch that has this index in the step's global batch."""
         phases.enter("forward")
+        self._learners.take_up_unfrozen()
+        self._guard.begin_micro_batch()
         seed_globals(derive(self.config.seed, "step", step, index), self._opened.accelerator.device)
 
     def add(self, sums: Mapping[str, Any]) -> None:
         """Count one micro-batch's sums towards the step."""
         phases.enter("optimizer")
-        self._learner.guard.add(sums)
+        self._guard.add(sums)
 
-    def guard(self, grad_norm: Any) -> bool:
-        """Whether to call `optimizer.step`. If anything is not finite, the weights and buffers stay as they were."""
-        return self._learner.guard.judge(grad_norm)
+    def guard(self, grad_norm: Any, optimizer: Any = None) -> bool:
+        """Whether this optimizer may step; by default the first. If not, weights and buffers stay as they were."""
+        self._watch.before_the_step()
+        self._logbook.log_histograms(self._clock.step + 1)
+        return self._guard.judge(grad_norm, optimizer)
 
     def advance(self, count: int) -> int:
         """Close the step, and return the number of steps done."""
         phases.enter("other")
+        entry = self._guard.end_step(self._clock.step + 1, count)
         step = self._clock.tick()
-        self._learner.end_step(step, count)
+        self._ledger.add(entry)
+        self._learners.end_step(step)
         self._logbook.end_step(step, count)
         if self._clock.steps_since_start == 1:
-            self._evaluator.expect_monitor_among(self._learner.guard.names)
+            self._watch.after_the_first_step(self._clock.shipped_loop)
+            self._evaluator.expect_monitor_among(entry.names())
         self._saver.end_step()
         return step
 
@@ -115,29 +157,55 @@ class Run:
         """Whether this step is a new best, or `save_minutes` have passed."""
         return self._clock.wants_save
 
+    @wants_save.setter
+    def wants_save(self, value: bool) -> None:
+        self._clock.wants_save = value
+
     def log(self, step: int, values: Mapping[str, Any] | None = None) -> None:
-        """Log the means since the last call, and `values`: numbers, texts and PIL images, by tag."""
+        """Log the means since the last call, and `values` by tag: numbers, texts, images, figures and tensors."""
         self._logbook.log_means(step, values or {})
 
     def evaluate(self, step: int) -> dict[str, float]:
-        """Score the validation data and log it. Empty if there is none, or if a stop put it off until the resume."""
-        with self._logbook.speed.paused():
-            result = self._evaluator.evaluate(step, self._clock.agree_on_stop)
-        self._clock.evaluation_owed = result is None
-        if result is None:
+        """Score the validation data, log the figures, and return them by tag."""
+        return self._evaluate(step, may_be_cut=called_by_the_shipped_loop())
+
+    def _evaluate(self, step: int, may_be_cut: bool) -> dict[str, float]:
+        clock = self._clock
+        if not self._opened.setup.val:
             return {}
-        self._logbook.log(step, result.scores | result.previews)
-        self._clock.wants_save |= result.is_best
+        self._ledger.settle()
+        with self._logbook.speed.paused():
+            result = self._evaluator.evaluate(clock.agree_on_stop if may_be_cut else lambda: False)
+        clock.agree_on_stop()
+        if result is None:
+            clock.evaluation_owed = True
+            return {}
+        # Lines before the loop run again on a resume, and so would count an evaluation twice.
+        if clock.place != "before the loop" or clock.step == 0:
+            clock.evaluation_owed = False
+            self._logbook.log(step, {**result.scores, **result.previews})
+            clock.wants_save |= self._evaluator.best.update(step, result.scores)
         return result.scores
 
     def save(self, step: int) -> None:
-        """Write a checkpoint. Training waits only for the copy, unless `background_save` is off."""
-        with self._logbook.speed.paused():
-            self._saver.save()
+        """Ask for a checkpoint of this step. It also holds whatever the loop does up to its next `continues`."""
+        if not self._opened.finished:
+            with self._logbook.speed.paused():
+                self._settle()
+                self._saver.request()
+
+    def _settle(self) -> None:
+        """Nothing is saved before the steps so far are known to be sound."""
+        self._ledger.settle()
+        if self._clock.step == self.config.steps:
+            self._ledger.refuse_if_nothing_was_learnt(self._clock.step)
+        self._watch.look_at_the_models()
 
     def finish(self, step: int) -> Result:
         """Write `model/`, and leave the task's model with the same weights."""
         if not self._opened.finished:
-            self._saver.save(wait=True)
-            self._logbook.end()
-        return finish(self._opened, step, self._evaluator.best, self._learner)
+            self._settle()
+            with self._saver.final_state() as last:
+                self._logbook.end()
+                write_final_model(self._opened, self._learners, last, step, self._evaluator.best)
+        return result_of(self._opened, step)

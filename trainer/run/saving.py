@@ -1,25 +1,29 @@
-"""All of a run's state, into checkpoints and back."""
+"""When checkpoints are taken, and which one a run resumes from.
 
-from contextlib import suppress
+A resume enters the loop at `run.continues`. So that is where a checkpoint is taken, whenever in the step before it was
+asked for: all that the loop did in that step is in it, and none of the next.
+"""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor
-
 from trainer.backends.ranks import Ranks
-from trainer.backends.replicated import Piece
-from trainer.checkpoint import disk, store, tree
-from trainer.checkpoint.manifest import FORMAT
+from trainer.checkpoint import disk, store
+from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.reader import Checkpoint
-from trainer.checkpoint.writer import Snapshot, Writer
-from trainer.config import Config, settings
-from trainer.errors import InputError
+from trainer.checkpoint.writer import Writer
+from trainer.config import Config
+from trainer.errors import InputError, Stopped
+from trainer.messages import warn
 from trainer.report.metrics import METRICS
 from trainer.run.clock import Clock
 from trainer.run.folder import RunFolder
 from trainer.run.opening import Opened
-from trainer.seeding import global_state, set_global_state
-from trainer.training.learner import Learner, refuse_other_names
-from trainer.training.schedulers import review_schedulers
+from trainer.run.state import RunState
+from trainer.training.best import Best
 
 
 def checkpoint_to_resume(folder: RunFolder, config: Config, ranks: Ranks) -> Checkpoint | None:
@@ -38,19 +42,22 @@ def checkpoint_to_resume(folder: RunFolder, config: Config, ranks: Ranks) -> Che
 
 
 class Saver:
-    def __init__(self, opened: Opened, clock: Clock, learner: Learner, parts: dict[str, Any]) -> None:
-        """`parts` are the run's own objects with a state_dict."""
-        self._opened, self._clock, self._learner = opened, clock, learner
+    def __init__(self, opened: Opened, clock: Clock, state: RunState, best: Best) -> None:
         self._folder, self._config, self._ranks = opened.folder, opened.setup.config, opened.ranks
-        self._objects: dict[str, dict[str, Any]] = {"parts": parts, "extras": {}}
+        self._clock, self._state, self._best = clock, state, best
         self._writer = Writer(opened.folder.checkpoints)
         self._saved_step = 0
+        self.is_asked = self._provisional = self._warned = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         """A checkpoint on its way is the best thing to leave behind, unless it waits for a dead rank."""
+        if self.is_asked and (
+            error is None or isinstance(error, SystemExit | Stopped)
+        ):  # it saved, and left on purpose
+            self._write()
         if error is None:
             self._writer.wait()
         elif not isinstance(error, KeyboardInterrupt):
@@ -58,63 +65,83 @@ class Saver:
                 self._writer.wait(60 if self._ranks.size > 1 else None)
         self._writer.abandon()
 
-    def restore(self, extras: dict[str, Any]) -> None:
-        for name, extra in extras.items():
-            if not (hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
-                raise InputError(f"{name}, given to run.restore, needs the methods state_dict and load_state_dict")
-            tree.encode(extra.state_dict(), name, {})  # so that it fails now, and not at the first save
-        self._objects["extras"].update(extras)
-        if self._opened.finished:
-            self._clock.step = self._ranks.on_main(self._folder.summary)["run_step"]  # type: ignore[index]
-            return
-        review_schedulers(self._learner.backend.optimizer, extras, {c["setting"] for c in self._opened.changes})
-        checkpoint = checkpoint_to_resume(self._folder, self._config, self._ranks)
-        self._learner.start(checkpoint)
-        if checkpoint is None:
-            return
-        refuse_other_names(extras, checkpoint.state["extras"], str(checkpoint.folder))
-        for kind, objects in self._objects.items():
-            for name, holder in objects.items():
-                holder.load_state_dict(checkpoint.decode(checkpoint.state[kind][name]))
-        self._clock.step = self._saved_step = checkpoint.state["step"]
-        self._clock.evaluation_owed = checkpoint.state["evaluation_owed"]
-        if own := checkpoint.rank_state(self._ranks.rank):
-            set_global_state(own["rng"], self._opened.accelerator.device)
+    def resume(self) -> Checkpoint | None:
+        self._state.refuse_unsavable()
+        if checkpoint := checkpoint_to_resume(self._folder, self._config, self._ranks):
+            self._state.load(checkpoint)
+            self._saved_step = self._clock.step
+        return checkpoint
 
     def end_step(self) -> None:
-        if self._clock.steps_since_start == 1:  # the optimizer has its state, so what cannot be saved is refused now
-            self._writer.reserve(self._learner.capture({})[0])
+        if self._clock.steps_since_start == 1:  # the optimizers have their state now
+            self._writer.reserve(self._state.snapshot().pieces)
         self._writer.raise_if_failed()
 
-    def save(self, wait: bool = False) -> None:
-        step, best_step = self._clock.step, self._objects["parts"]["best"].step
-        self._learner.ledger.settle()
-        if step == self._config.steps:
-            self._learner.ledger.refuse_if_nothing_was_learnt(step)
-        if step != self._saved_step:
-            snapshot = self._snapshot(step, self._clock.evaluation_owed)
-            self._writer.start(snapshot, lambda: self._after_publishing(best_step))
-            self._saved_step = step
-        self._clock.saved()
-        if wait or not self._config.background_save:
+    def request(self) -> None:
+        clock = self._clock
+        clock.saved()
+        self.is_asked |= clock.place == "in a step" or clock.step != self._saved_step
+        if self.is_asked and clock.place == "top of a step" and not self._warned:
+            self._warned = True
+            warn("a resume repeats what the loop does between run.continues and run.save. Save after run.advance")
+        if self.is_asked and clock.place != "in a step" and not self._config.background_save:
+            self._write_provisionally()
+
+    def _write_provisionally(self) -> None:
+        """Without `background_save`, the files are there when `run.save` returns."""
+        step = self._clock.step
+        self._ranks.on_main(lambda: self._folder.mark_provisional(step))
+        self._writer.start(self._state.snapshot(), self._checkpoint_folder(), lambda: None)
+        self._writer.wait()
+        self._provisional = True
+
+    def between_steps(self, wait: bool = False) -> None:
+        """Take the checkpoint that was asked for."""
+        if self.is_asked and self._provisional and self._is_unchanged():
+            self._ranks.on_main(self._confirmation())
+        elif self.is_asked:
+            self._write()
+            wait |= not self._config.background_save
+        if self.is_asked:
+            self._saved_step, self.is_asked, self._provisional = self._clock.step, False, False
+        if wait:
             self._writer.wait()
 
-    def _snapshot(self, step: int, evaluation_owed: bool) -> Snapshot:
-        tensors: dict[str, Tensor] = {}
-        pieces, state = self._learner.capture(tensors)
-        finite = {name for name in pieces if name.startswith("optimizer/")}
-        finite |= {f"model/{name}" for name in self._learner.backend.shapes.keys() - self._learner.backend.frozen}
-        for kind, objects in self._objects.items():
-            state[kind] = {name: tree.encode(o.state_dict(), f"{kind}/{name}", tensors) for name, o in objects.items()}
-        own: dict[str, Tensor] = {}
-        rng = tree.encode(global_state(self._opened.accelerator.device), f"rng/{self._ranks.rank}", own)
-        # The small tensors go with the JSON that names them: the main process's, and each one's generators.
-        own |= tensors if self._ranks.is_main else {}
-        pieces |= {name: Piece(tensor, tuple(tensor.shape), 0) for name, tensor in own.items()}
-        header = {"format": FORMAT, "step": step, "evaluation_owed": evaluation_owed}
-        return Snapshot(step, pieces, header | {"settings": settings(self._config)} | state, {"rng": rng}, finite)
+    def save_and_wait(self) -> None:
+        self.is_asked |= self._clock.step != self._saved_step
+        self.between_steps(wait=True)
 
-    def _after_publishing(self, best_step: int | None) -> None:
-        self._folder.saved_mark.touch()
-        disk.flush(self._folder.path / METRICS)
-        store.prune(self._folder.checkpoints, self._config.keep, best_step)
+    def _is_unchanged(self) -> bool:
+        return not self._ranks.sum(not self._writer.holds(self._state.snapshot()))[0]
+
+    def _checkpoint_folder(self) -> Path:
+        return self._folder.checkpoints / folder_name(self._clock.step)
+
+    def _write(self) -> None:
+        self._writer.start(self._state.snapshot(), self._checkpoint_folder(), self._confirmation())
+
+    def _confirmation(self) -> Callable[[], None]:
+        """What makes the checkpoint count, once it is on the disk."""
+        folder, step, best_step = self._folder, self._clock.step, self._best.step
+
+        def confirm() -> None:
+            folder.provisional_mark(step).unlink(missing_ok=True)
+            disk.flush(folder.checkpoints)
+            folder.saved_mark.touch()
+            disk.flush(folder.path / METRICS)
+            store.prune(folder.checkpoints, self._config.keep, best_step)
+
+        return confirm
+
+    @contextmanager
+    def final_state(self) -> Iterator[Path]:
+        """A checkpoint to export from. What the loop did after its end goes into the model, and into no resume."""
+        self.save_and_wait()
+        if self._is_unchanged():
+            yield self._checkpoint_folder()
+            return
+        scratch = disk.scratch_for(self._folder.checkpoints / "final")
+        self._writer.start(self._state.snapshot(), scratch, lambda: None)
+        self._writer.wait()
+        yield scratch
+        self._ranks.on_main(lambda: shutil.rmtree(scratch))

@@ -43,7 +43,16 @@ def warm_start(task: Task, path: Path) -> None:
     refuse_other_names(needed | (weights.keys() & ours.keys()), weights, f"--init-from {path}")
     left_out = dict(model.named_parameters()).keys() - needed
     head = list(dict(model.named_parameters()))[-1].rpartition(".")[0]
+    buffers = dict(model.named_buffers())
+    # What is not copied in place goes through the modules' own loading, which may resize a buffer.
+    rest = {
+        name: value
+        for name, value in weights.items()
+        if name.endswith("_extra_state") or (name in buffers and (value.is_sparse or value.shape != ours[name].shape))
+    }
     for name, value in weights.items():
+        if name in rest:
+            continue
         same, in_head = value.shape == ours[name].shape, name.rpartition(".")[0] == head
         if in_head and value.shape[1:] == ours[name].shape[1:] and (not same or new_head):
             say(f"{name} starts anew: its outputs are not those of {path}")
@@ -59,4 +68,9 @@ def warm_start(task: Task, path: Path) -> None:
                 f"--init-from {path} is of another model: {name} has the shape {list(value.shape)} there and "
                 f"{list(ours[name].shape)} here. Give the settings that it was trained with"
             )
+    try:
+        if rest:
+            model.load_state_dict(ours | rest)
+    except RuntimeError as error:
+        raise InputError(f"--init-from {path} is of another model: {error} Give the settings it had") from error
     say(f"starting from the weights of {path}")

@@ -9,18 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from trainer.checkpoint.export import read_model
+from trainer.checkpoint.export import read_model, read_others
 from trainer.checkpoint.manifest import folder_name
 from trainer.config import Config
+from trainer.data.fingerprint import digest
 from trainer.errors import TrainerError
 from trainer.loop import train
 from trainer.messages import quiet, say
 from trainer.run.folder import RunFolder
 from trainer.seeding import borrowed_globals
 from trainer.task import Build, Loop, Task
-from trainer.tools.probes import Failed, Probes, Skipped
+from trainer.tools.probes import Coupled, Failed, Probes, Skipped
 from trainer.training.setup import set_up
 
 
@@ -31,8 +30,8 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
     fresh = _fresh_tasks(build)
     with tempfile.TemporaryDirectory() as scratch, borrowed_globals():
         earlier = RunFolder(scratch).earlier_assets(config.init_from)
-        probes = Probes(set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None), earlier))
-        runs = _ShortRuns(fresh, config, loop, Path(scratch))
+        probes = Probes(setup := set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None), earlier))
+        runs = _ShortRuns(fresh, config, loop, Path(scratch), whole_validation=setup.task.metrics is not None)
         checks: dict[str, Callable[[], str]] = {
             "shapes": probes.shapes,
             "labels in range": probes.labels_in_range,
@@ -54,6 +53,8 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
                     outcome, detail = "ok", look()
             except Skipped as reason:
                 outcome, detail = "skip", str(reason)
+            except Coupled as reason:
+                outcome, detail = "warn", str(reason)
             except (Failed, TrainerError) as failure:
                 outcome, detail = "FAIL", str(failure)
             except Exception as error:
@@ -74,24 +75,28 @@ def _fresh_tasks(build: Build | Task) -> Build:
 class _ShortRuns:
     """Four steps of the real loop."""
 
-    def __init__(self, build: Build, config: Config, loop: Loop, scratch: Path) -> None:
+    def __init__(self, build: Build, config: Config, loop: Loop, scratch: Path, whole_validation: bool) -> None:
+        """`whole_validation`: a metric such as AUC may be undefined on a few rows."""
         self._build, self._loop, self._scratch = build, loop, scratch
         size = min(config.micro_batch_size or config.batch_size, 8)
         self._config = replace(config, steps=4, epochs=None, warmup=1, batch_size=size, micro_batch_size=None)
-        self._config = replace(self._config, grad_accum=None, save_every=2, eval_every=0, val_rows=size, patience=None)
+        self._config = replace(self._config, grad_accum=None, save_every=2, eval_every=0, patience=None)
+        self._config = replace(self._config, val_rows=config.val_rows if whole_validation else size)
         self._config = replace(self._config, keep=9, compile=False, deterministic=True, trackers=(), time_limit=None)
 
     def _run(self, name: str) -> dict[str, Any]:
         config = replace(self._config, out=self._scratch / name)
         self._loop(lambda *given: replace(self._build(*given), preview=None), config)
-        return {key: value.clone() for key, value in read_model(RunFolder(config.out).model).items()}
+        folder = RunFolder(config.out).model
+        further = {f"{key} of {name}": value for name, state in read_others(folder) for key, value in state.items()}
+        return {key: digest([value]) for key, value in (read_model(folder) | further).items()}
 
     @cached_property
     def _reference(self) -> dict[str, Any]:
         return self._run("first")
 
     def _differing(self, weights: dict[str, Any]) -> str | None:
-        return next((name for name, value in weights.items() if not torch.equal(value, self._reference[name])), None)
+        return next((name for name, value in weights.items() if value != self._reference[name]), None)
 
     def agree(self) -> str:
         self._agreed = False

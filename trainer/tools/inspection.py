@@ -9,7 +9,7 @@ from trainer.checkpoint.manifest import find_damage, list_checkpoints
 from trainer.config import flag
 from trainer.errors import InputError
 from trainer.messages import say
-from trainer.report.metrics import best_record, latest, monitored, read_metrics
+from trainer.report.metrics import best_record, latest, monitored, read_metrics, validation_sets
 from trainer.run.folder import RunFolder
 from trainer.tools.output import print_table, shown
 
@@ -50,7 +50,7 @@ def inspect_run(path: Path) -> dict[str, Any]:
 def _resume_command(path: Path, record: dict[str, Any]) -> str:
     launch = record["launch"]
     moved = (Path(launch["directory"]) / record["settings"]["out"]).resolve() != path.resolve()
-    words = shlex.split(launch["command"]) + ["--out", str(path.resolve())] * moved
+    words = shlex.split(launch["command"]) + (["--out", str(path.resolve())] if moved else [])
     return f"cd {shlex.quote(launch['directory'])} && {shlex.join(words)}"
 
 
@@ -73,7 +73,7 @@ def print_runs(reports: list[dict[str, Any]]) -> None:
 
 
 def _column(report: dict[str, Any]) -> dict[str, str]:
-    best, tag = report["best"], monitored(report["settings"]["monitor"])[0]
+    best, tag = report["best"], monitored(report["settings"]["monitor"], validation_sets(report["best"] or ()))[0]
     verified = (f"{c['step']} {'damaged' if c['damage'] else 'sound'}" for c in report["checkpoints"])
     headline = ("perf/examples_per_second", "perf/tokens_per_second")
     return {

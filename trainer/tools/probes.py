@@ -1,5 +1,6 @@
 """The checks that look at a task directly: at its data, its model, and its loss on a few batches."""
 
+import copy
 import itertools
 import math
 import time
@@ -17,7 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.data.batches import Data, make_examples, training_jobs
+from trainer.backends.buffers import held_still
+from trainer.backends.gradients import clip_any
+from trainer.backends.ranks import Ranks
+from trainer.data.batches import Data, fingerprint, make_examples, training_jobs
 from trainer.data.collate import map_tensors, to_device
 from trainer.data.examples import Job
 from trainer.data.fingerprint import digest
@@ -25,9 +29,11 @@ from trainer.data.indexed import Rows, plain_label
 from trainer.errors import TrainerError
 from trainer.messages import listing
 from trainer.seeding import seed_globals
-from trainer.training.evaluation import evaluation_mode
+from trainer.training.evaluation import evaluation_mode, without_gradients
 from trainer.training.optim import make_optimizer
+from trainer.training.outputs import Outputs
 from trainer.training.setup import Setup
+from trainer.training.sums import Sums
 
 _SCAN_SECONDS, _OVERFIT_SECONDS, _OVERFIT_STEPS = 4, 20, 1000
 
@@ -40,6 +46,10 @@ class Skipped(Exception):
     pass
 
 
+class Coupled(Exception):
+    """No fault in itself, but the promise that the launch does not change the run ends here."""
+
+
 class _BadLabel(Failed):
     pass
 
@@ -48,7 +58,7 @@ class _CrossEntropySpy(TorchFunctionMode):
     """Sees what goes into cross-entropy, before a bad label can crash a GPU. It also turns label smoothing off."""
 
     classes: int | None = None
-    got_probabilities = False
+    got_probabilities = broadcast_a_column = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -61,6 +71,9 @@ class _CrossEntropySpy(TorchFunctionMode):
                 (scores >= 0).all() and ((scores.sum(min(1, scores.ndim - 1)) - 1).abs() < 1e-3).all()
             )
             kwargs = kwargs | {"label_smoothing": 0.0} if func is F.cross_entropy else kwargs
+        elif getattr(func, "__name__", "") in ("sub", "__sub__") and all(isinstance(arg, Tensor) for arg in args[:2]):
+            flat, column = sorted((tuple(arg.shape) for arg in args[:2]), key=len)
+            self.broadcast_a_column |= column == (*flat, 1) and flat > (1,)
         return func(*args, **kwargs)
 
 
@@ -84,6 +97,8 @@ class Probes:
         self._setup, self._task = setup, setup.task
         self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         self._model, self._spy = setup.task.model.to(self._device), _CrossEntropySpy()
+        for module in setup.task.frozen.values():
+            module.to(self._device)
 
     def _batches(self, size: int, micro: int | None = None) -> Iterator[list[tuple[Any, int]]]:
         """For each `size` training examples, their micro-batches with counts."""
@@ -102,9 +117,25 @@ class Probes:
         return next(self._batches(8))[0]
 
     def _sums(self, batch: Any, seed: int = 0) -> dict[str, float]:
-        with evaluation_mode([self._model], self._device), torch.no_grad(), self._spy:
+        def work() -> dict[str, float]:
             seed_globals(seed, self._device)
-            return {name: float(value) for name, value in self._task.loss(self._model, batch).items()}
+            sums = Sums()
+            sums.add(self._task.loss(self._model, map_tensors(batch, torch.clone)))
+            return sums.read().sums
+
+        with evaluation_mode([self._model], self._device), held_still([self._model]), self._spy:
+            return without_gradients(work)
+
+    def _validation_batch(self, val: Data) -> Any:
+        items = torch.arange(min(4, len(val))).numpy() if isinstance(val, Rows) else [*self._raw_rows(val, 4)]
+        config = replace(self._setup.config, micro_batch_size=4)
+        loaded = make_examples(self._task, val, config, training=False)[Job(items, 0)]
+        ((batch, _),) = self._loaded(loaded)
+        if outputs := self._task.outputs:
+            with evaluation_mode([self._model], self._device), held_still([self._model]):
+                found = without_gradients(lambda: outputs(self._model, batch))
+            Outputs(Ranks(alone=True)).add(found, loaded.sizes[0])
+        return batch
 
     def _raw_rows(self, data: Data, most: int) -> Iterator[Any]:
         if not isinstance(data, Rows):
@@ -120,13 +151,7 @@ class Probes:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "Using a target size")
                 batches = [self._batch[0], next(self._batches(3))[0][0]]
-                if (val := self._setup.val) is not None:
-                    items = (
-                        torch.arange(min(4, len(val))).numpy() if isinstance(val, Rows) else [*self._raw_rows(val, 4)]
-                    )
-                    examples = make_examples(self._task, val, self._setup.config, training=False)
-                    batches += [batch for batch, _ in self._loaded(examples[Job(items, 0)])]
-                for batch in batches:
+                for batch in (*batches, *map(self._validation_batch, self._setup.val.values())):
                     self._sums(batch)
         except _BadLabel:
             raise Skipped("a label is out of range") from None
@@ -159,9 +184,9 @@ class Probes:
     def finite_inputs(self) -> str:
         train, seen = self._setup.train, 0
         for [(batch, _)] in _for_a_while(self._batches(32), -(-len(train) // 32) if isinstance(train, Rows) else 200):
-            bad: list[Tensor] = []
-            map_tensors(batch, lambda tensor, bad=bad: bad.extend([tensor] * bool(tensor.isnan().any())))  # type: ignore[misc]
-            if bad:
+            tensors: list[Tensor] = []
+            map_tensors(batch, tensors.append)
+            if bad := [tensor for tensor in tensors if tensor.isnan().any()]:
                 step = seen // self._setup.config.batch_size + 1
                 raise Failed(f"a tensor {list(bad[0].shape)} holds NaN, near step {step}. Fill or drop missing values")
             seen += 32
@@ -169,24 +194,28 @@ class Probes:
 
     def separate_splits(self) -> str:
         setup = self._setup
-        if setup.val is None:
+        if not setup.val:
             raise Skipped("the task has no validation data")
         remedy = 'so validation flatters the model. Split before you copy or augment, or use val_data="holdout"'
-        train, val = (
-            Counter(digest([row]) for row in self._raw_rows(data, 100_000)) for data in (setup.train, setup.val)
+        train, *sets = (
+            Counter(digest([row]) for row in self._raw_rows(data, 100_000))
+            for data in (setup.train, *setup.val.values())
         )
+        val = sum(sets, Counter())
         shared = sum(count for key, count in val.items() if key in train)
-        if isinstance(setup.val, Rows) and not setup.val.may_draw and len(set(setup.fingerprints().values())) == 1:
+        stored = (data for data in setup.val.values() if isinstance(data, Rows) and not data.may_draw)
+        if fingerprint(setup.train) in map(fingerprint, stored):
             raise Failed(f"the training and validation data are the same, {remedy}")
         # Data with few possible rows repeats by nature. That shows inside the training split too.
         natural = sum(count for count in train.values() if count > 1) / train.total() * val.total()
         if shared > natural + 3 * math.sqrt(natural):
             raise Failed(f"{shared:,} of {val.total():,} validation examples are also in training, {remedy}")
-        repeats = f"; {shared:,} are equal, no more than repeat within training" * bool(shared)
+        repeats = f"; {shared:,} are equal, no more than repeat within training" if shared else ""
         return f"{train.total():,} training and {val.total():,} validation examples compared{repeats}"
 
     def layers_registered(self) -> str:
-        known = {id(part) for part in itertools.chain(self._model.modules(), self._model.parameters())}
+        models = (self._model, *self._task.frozen.values())
+        known = {id(part) for model in models for part in (*model.modules(), *model.parameters())}
 
         def hides(value: Any, depth: int = 3) -> bool:
             if isinstance(value, nn.Module):
@@ -217,15 +246,40 @@ class Probes:
         return f"{loss:.3f}{chance}"
 
     def loss_is_a_sum(self) -> str:
+        self._spy.broadcast_a_column = False
         whole = self._sums(self._batch[0])
         parts = [self._sums(batch) for batch, _ in next(self._batches(8, 2))]
-        for name, value in whole.items():
-            added = sum(part[name] for part in parts)
-            if abs(added) > 1e-6 and not 0.6 < value / added < 1.7:
-                mean = 'It is a mean: use reduction="sum" or .sum()'
-                cause = mean if value / added < 1 else "Shapes such as [N, 1] and [N] are broadcast against each other"
-                raise Failed(f"{name!r} is {value:.4g} for 8 examples, and {added:.4g} over their four pairs. {cause}")
+        for name in sorted(whole, key=lambda name: name != "loss"):
+            value, added = whole[name], sum(part.get(name, 0) for part in parts)
+            found = f"{name!r} is {value:.4g} for 8 examples, and {added:.4g} over their four pairs"
+            ratio = value / added if abs(added) > 1e-6 else 1
+            if ratio < 0.6 and (name != "loss" or 0.1 < ratio < 0.4):
+                raise Failed(f'{found}. It is a mean: use reduction="sum" or .sum()')
+            if ratio > 1.7 and self._spy.broadcast_a_column:
+                raise Failed(f"{found}. Shapes such as [N, 1] and [N] are broadcast against each other")
+            if not 0.6 < ratio < 1.7 or (abs(ratio - 1) > self._rounding and name == "loss" and self._draws_nothing()):
+                raise Coupled(
+                    f"{found}. It couples the examples of a batch, so it depends on the micro-batch size and on the "
+                    "number of processes. Keep --micro-batch-size the same on every launch, or compute it over the "
+                    'global batch, as under "A loss that couples examples" in docs/editing-the-loop.md'
+                )
         return "a batch gives the sum of its parts"
+
+    @property
+    def _rounding(self) -> float:
+        halves = (torch.bfloat16, torch.float16)
+        models = (self._model, *self._task.frozen.values())
+        return 3e-2 if any(p.dtype in halves for model in models for p in model.parameters()) else 2e-3
+
+    def _draws_nothing(self) -> bool:
+        """A loss or a collate that draws noise differs from split to split without coupling anything."""
+        config = replace(self._setup.config, batch_size=8, micro_batch_size=8)
+        job, _ = next(training_jobs(self._task, self._setup.train, config, None))
+        examples, collated = make_examples(self._task, self._setup.train, config, True).examples(job, []), set()
+        for seed in (0, 1) if self._task.collate else ():
+            seed_globals(seed)
+            collated.add(digest([self._task.collate(copy.deepcopy(examples))]))  # type: ignore[misc]
+        return len(collated) < 2 and self._sums(self._batch[0], 0) == self._sums(self._batch[0], 1)
 
     def repeatable_evaluation(self) -> str:
         first, second = (self._sums(self._batch[0], seed)["loss"] for seed in (0, 1))
@@ -248,7 +302,9 @@ class Probes:
         torch.stack(losses).sum().backward()
         if unused := [name for name, p in trainable.items() if p.grad is None]:
             raise Failed(f"{listing(unused, 4)} gets no gradient. Use it in forward, with no .detach(), or freeze it")
-        if bad := [name for name, p in trainable.items() if p.grad is not None and not p.grad.isfinite().all()]:
+        if bad := [
+            name for name, p in trainable.items() if p.grad is not None and not p.grad.to_dense().isfinite().all()
+        ]:
             raise Failed(f"the gradient of {listing(bad, 4)} is not finite. Look for sqrt, log or division at 0")
         return f"for all {len(trainable)} trainable tensors"
 
@@ -267,7 +323,7 @@ class Probes:
                 if losses[-1] <= max(0.15 * losses[0], 0.02) if losses[0] >= 0 else losses[-1] < 2 * losses[0]:
                     return f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses) - 1} steps"
                 loss.backward()
-                nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+                clip_any(list(self._model.parameters()), 1.0, 2)
                 optimizer.step()
         progress = f"the loss went from {losses[0]:.3f} to {min(losses):.3f} in {len(losses)} steps"
         if min(losses) < losses[0] / 2 and not all(p.requires_grad for p in self._model.parameters()):

@@ -1,49 +1,47 @@
 """An exponential moving average of the weights. Each process averages only the part that it holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from trainer.backends.replicated import Backend, Piece
-from trainer.checkpoint.reader import Checkpoint
+from trainer.backends.piece import Piece
+from trainer.backends.replicated import Backend
 
 
 class WeightAverage:
-    def __init__(self, backend: Backend, weights: Callable[[], dict[str, Piece]], decay: float) -> None:
-        self._backend, self._weights, self._decay = backend, weights, decay
-        # A mask of infinities cannot be averaged, nor can a counter; frozen weights need not be.
-        self._averaged = {
-            name: replace(piece, data=piece.data.to(torch.promote_types(piece.data.dtype, torch.float32), copy=True))
-            for name, piece in weights().items()
-            if name not in backend.frozen and piece.data.is_floating_point() and bool(piece.data.isfinite().all())
-        }
+    def __init__(self, backend: Backend, decay: float) -> None:
+        self._backend, self._decay = backend, decay
+        self.pieces: dict[str, Piece] = {}
+
+    def include(self, names: Iterable[str]) -> None:
+        """Their average starts from what they are now. A counter has none."""
+        weights = self._backend.weights()
+        for name in sorted(names):
+            if (data := weights[name].data).is_floating_point() or data.is_complex():
+                precise = data.to(torch.promote_types(data.dtype, torch.float32), copy=True)
+                self.pieces[name] = replace(weights[name], data=precise)
 
     def update(self, step: int) -> None:
         # Early on the decay is lower, so that the random first weights are soon forgotten.
-        decay = min(self._decay, (1 + step) / (10 + step))
-        weights, averages = self._weights(), [piece.data for piece in self._averaged.values()]
-        live = [weights[name].data.to(piece.data.dtype) for name, piece in self._averaged.items()]
-        torch._foreach_lerp_(averages, live, 1 - decay)
-
-    def pieces(self) -> dict[str, Piece]:
-        return {f"ema/{name}": piece for name, piece in self._averaged.items()}
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        for name, piece in self.pieces().items():
-            if name in checkpoint.shapes:  # not when --ema is new, and the average starts from here
-                checkpoint.read_into(name, piece)
+        decay, weights = min(self._decay, (1 + step) / (10 + step)), self._backend.weights()
+        # A buffer that changes its shape has no average.
+        self.pieces = {n: piece for n, piece in self.pieces.items() if n in weights and piece.shape == weights[n].shape}
+        if self.pieces:
+            live = [weights[name].data.to(piece.data.dtype) for name, piece in self.pieces.items()]
+            torch._foreach_lerp_([piece.data for piece in self.pieces.values()], live, 1 - decay)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """The model has the average for the length of the block."""
-        weights = self._weights()
-        kept = {name: weights[name].data.clone() for name in self._averaged}
-        for name, piece in self._averaged.items():
+        weights = self._backend.weights()
+        kept = {name: weights[name].data.clone() for name in self.pieces}
+        for name, piece in self.pieces.items():
             weights[name].data.copy_(piece.data)
         self._backend.weights_changed()
         yield
+        weights = self._backend.weights()
         for name, data in kept.items():
             weights[name].data.copy_(data)
         self._backend.weights_changed()

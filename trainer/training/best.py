@@ -1,7 +1,7 @@
 """The best evaluation so far, and early stopping."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer.errors import InputError, suggestion
@@ -9,8 +9,8 @@ from trainer.report.metrics import monitored
 
 
 class Best:
-    def __init__(self, monitor: str, patience: int | None, data: str | None) -> None:
-        self._tag, self._sign = monitored(monitor)
+    def __init__(self, monitor: str, patience: int | None, data: str | None, sets: list[str]) -> None:
+        self._tag, self._sign = monitored(monitor, sets)
         self._patience = patience
         # A best by another metric, or on other data, says nothing about this one.
         self._basis = [self._tag, self._sign, data]
@@ -18,13 +18,14 @@ class Best:
         self._score = math.inf
         self._evaluations_since = 0
 
-    def require_metric(self, names: list[str]) -> None:
-        if (name := self._tag.removeprefix("val/")) not in names:
+    def require_among(self, tags: Iterable[str]) -> None:
+        name, names = self._tag.removeprefix("val/"), [tag.removeprefix("val/") for tag in tags]
+        if name not in names:
             raise InputError(f"--monitor {name} is not among the metrics: {', '.join(names)}.{suggestion(name, names)}")
 
     def update(self, step: int, figures: Mapping[str, float]) -> bool:
         """Whether this is a new best."""
-        self.require_metric([tag.removeprefix("val/") for tag in figures])
+        self.require_among(figures)
         if (score := self._sign * figures[self._tag]) < self._score:
             self.step, self._score, self._evaluations_since = step, score, 0
             return True

@@ -1,9 +1,11 @@
-"""Evaluation from sums: every example once, with no trace left on training."""
+"""Evaluation: every example once, with no trace left on training."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -12,11 +14,16 @@ from trainer.backends.ranks import Ranks
 from trainer.data.batches import ValidationBatches
 from trainer.data.stream import SKIPPED
 from trainer.errors import InputError
+from trainer.report.metrics import validation_tag
 from trainer.seeding import borrowed_globals, derive, seed_globals
+from trainer.task import Task
 from trainer.training.best import Best
-from trainer.training.learner import Learner
+from trainer.training.learners import Learners
+from trainer.training.outputs import Outputs
 from trainer.training.setup import Setup
-from trainer.training.sums import Loss, as_vector
+from trainer.training.sums import Sums, Totals
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -34,67 +41,96 @@ def evaluation_mode(models: list[nn.Module], device: torch.device) -> Iterator[N
             module.training = training
 
 
-def evaluate(
-    model: nn.Module,
-    loss: Loss,
-    batches: ValidationBatches,
-    ranks: Ranks,
-    device: torch.device,
-    interrupted: Callable[[], bool] = lambda: False,
+def without_gradients(work: Callable[[], T]) -> T:
+    """Unless the work turns out to need them, as a loss does that differentiates the model by its input."""
+    try:
+        with torch.no_grad():
+            return work()
+    except RuntimeError as error:
+        if "require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        return work()
+
+
+def score(
+    model: nn.Module, task: Task, batches: ValidationBatches, interrupted: Callable[[], bool] = lambda: False
 ) -> dict[str, float] | None:
-    """Each sum over the count, and the count; None if it was interrupted. Call it inside `evaluation_mode`."""
-    names: list[str] = []
-    vectors, count = [], 0
-    for batch, batch_count, number in batches:
+    """The means, the metrics and the count of one set; None if it was interrupted. Call it in `evaluation_mode`."""
+    ranks, sums, count = batches.ranks, Sums(), 0
+    outputs = Outputs(ranks)
+    for batch in batches:
         if interrupted():
             return None
-        seed_globals(derive("evaluation", number or 0), device)
-        sums = loss(model, batch)
-        names = names or sorted(sums)
-        if number is not None:
-            vectors.append(as_vector(sums, names, device))
-            count += batch_count
-    own = torch.stack(vectors).cpu().double().sum(0).tolist() if vectors else [0.0] * len(names)
-    *totals, total_count, skipped = ranks.sum(*own, count, batches.counts[SKIPPED])
+        seed = derive("evaluation", batch.number)
+        if task.outputs:
+            seed_globals(seed, batches.device)
+            outputs.add(task.outputs(model, batch.data), batch.examples)
+        seed_globals(seed, batches.device)
+        found = task.loss(model, batch.data)
+        if batch.examples:
+            sums.add(found)
+            count += batch.targets
+    total_count, skipped = map(int, ranks.sum(count, batches.counts[SKIPPED]))
     if not total_count:
         raise InputError("the validation data has no example with a target. Give other validation data")
-    figures = {name: total / total_count for name, total in zip(names, totals, strict=True)}
-    return figures | {"count": int(total_count)} | ({SKIPPED: int(skipped)} if skipped else {})
+    totals = Totals.of(ranks.gather(vars(sums.read()))).counted(total_count)
+    means = dict.fromkeys(sorted(totals.sums), math.nan) | totals.means()
+    metrics = outputs.score(task.metrics) if task.metrics else {}
+    if taken := metrics.keys() & {*means, "count", SKIPPED}:
+        raise InputError(f"the task's metrics gave {min(taken)!r}, a name that is in use already. Choose another")
+    return means | metrics | {"count": total_count} | ({SKIPPED: skipped} if skipped else {})
 
 
 @dataclass
 class Evaluated:
     scores: dict[str, float]
-    previews: dict[str, Any]
-    is_best: bool
+    previews: Mapping[str, Any]
 
 
 class Evaluator:
-    def __init__(self, setup: Setup, fingerprint: str | None, learner: Learner, ranks: Ranks) -> None:
-        self._task, self._seed, self._learner, self._ranks = setup.task, setup.config.seed, learner, ranks
-        self._device = learner.backend.accelerator.device
-        self._batches = setup.val and ValidationBatches(setup.task, setup.val, setup.config, ranks, self._device)
-        self.best = Best(setup.config.monitor, setup.config.patience, fingerprint)
-
-    def expect_monitor_among(self, names: list[str]) -> None:
-        if self._batches:
-            self.best.require_metric(names)
-
-    def evaluate(self, step: int, interrupted: Callable[[], bool]) -> Evaluated | None:
-        """None if it was interrupted."""
-        task, learner, batches = self._task, self._learner, self._batches
-        if not batches:
-            return Evaluated({}, {}, False)
-        learner.ledger.settle()
-        with evaluation_mode([learner.backend.prepared], self._device), learner.evaluating() as model:
-            if (scores := evaluate(model, task.loss, batches, self._ranks, self._device, interrupted)) is None:
-                return None
-            seed_globals(derive(self._seed, "preview"), self._device)
-            shows = self._ranks.is_main or learner.backend.sharded
-            previews = task.preview(model, batches.first()) if task.preview and shows else {}
-        tagged = {f"val/{name}": value for name, value in scores.items()}
-        return Evaluated(tagged, dict(previews), self.best.update(step, tagged))
+    def __init__(self, setup: Setup, fingerprint: str | None, learners: Learners, ranks: Ranks) -> None:
+        self._setup, self._learners, self._ranks = setup, learners, ranks
+        self._device = learners.models.accelerator.device
+        self._batches: dict[tuple[str, bool], ValidationBatches] = {}
+        self._open = ExitStack()
+        self.best = Best(setup.config.monitor, setup.config.patience, fingerprint, list(setup.val))
 
     def close(self) -> None:
-        if self._batches:
-            self._batches.close()
+        self._open.close()
+
+    def expect_monitor_among(self, sums: list[str]) -> None:
+        """After the first step, where that shows all that an evaluation will give."""
+        setup = self._setup
+        if setup.val and setup.task.metrics is None and len(self._learners.optimizers) == 1:
+            self.best.require_among(validation_tag(name, metric) for name in setup.val for metric in sums)
+
+    def evaluate(self, interrupted: Callable[[], bool]) -> Evaluated | None:
+        """None if it was interrupted."""
+        task, ranks, backends = self._setup.task, self._ranks, self._learners.models.backends
+        # `outputs` may call a sharded model more often on one process than on another, as generating does. So each
+        # gathers the whole weights, or else all of them keep in step by taking every batch.
+        alone = task.outputs is not None and not ranks.sum(not all(backend.runs_alone() for backend in backends))[0]
+        shared = alone or task.outputs is None
+        scores: dict[str, float] = {}
+        modules = [backend.prepared for backend in backends] + [backend.model for backend in backends]
+        with evaluation_mode(modules, self._device), self._learners.evaluating(alone) as model:
+            for name in self._setup.val:
+                found = without_gradients(partial(score, model, task, self._batches_of(name, shared), interrupted))
+                if found is None:
+                    return None
+                scores |= {validation_tag(name, metric): value for metric, value in found.items()}
+            if not shared:  # or rounding could let the processes decide differently
+                scores = ranks.on_main(lambda: scores)
+            seed_globals(derive(self._setup.config.seed, "preview"), self._device)
+            if (preview := task.preview) and (ranks.is_main or any(backend.sharded for backend in backends)):
+                batches = self._batches_of(next(iter(self._setup.val)), shared)
+                return Evaluated(scores, without_gradients(lambda: preview(model, batches.first())))
+            return Evaluated(scores, {})
+
+    def _batches_of(self, name: str, shared: bool) -> ValidationBatches:
+        if (name, shared) not in self._batches:
+            setup, ranks = self._setup, self._ranks if shared else Ranks(alone=True)
+            batches = ValidationBatches(setup.task, setup.val[name], setup.config, ranks, self._device)
+            self._batches[name, shared] = self._open.enter_context(closing(batches))
+        return self._batches[name, shared]

@@ -1,52 +1,131 @@
-"""Decides, the same on every process and without waiting for the device, whether a step may happen."""
+"""Decides, the same on every process, whether an optimizer may take its step."""
 
+import math
+import operator
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainer.backends.buffers import Buffers
-from trainer.backends.replicated import Backend
+from trainer.backends.cpu_step import OwnHook
+from trainer.backends.gradients import gradients_of, total_norm
+from trainer.backends.models import plain_optimizer
+from trainer.backends.private import report_overflow
 from trainer.errors import InputError
-from trainer.training.ledger import Entry
-from trainer.training.sums import as_vector
+from trainer.messages import warn
+from trainer.training.learners import Learners
+from trainer.training.ledger import Entry, Verdict
+from trainer.training.optimizer_state import OptimizerState
+from trainer.training.sums import Sums
 
 
-class Guard:
-    def __init__(self, backend: Backend) -> None:
-        self._backend, accelerator = backend, backend.accelerator
-        self._device, self._distributed = accelerator.device, accelerator.num_processes > 1
-        self._buffers = Buffers(backend.model, accelerator.process_index, accelerator.num_processes)
-        self._zero = torch.zeros((), device=self._device)
-        self.names: list[str] = []
-        self._sums: Tensor | None = None
-        self._entry: Entry | None = None
+def waiting_is_free(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+class Guard(OwnHook):
+    def __init__(self, learners: Learners) -> None:
+        self._learners, self._accelerator = learners, learners.models.accelerator
+        self._zero = torch.zeros((), device=self._accelerator.device)
+        self._sums = Sums()
+        self._verdicts: list[Verdict] = []
+        self._bad: Tensor | bool | None = None
+        """The verdict under which optimizers are stepping now."""
+        self._bad_in_this_step = self._met_a_stranger = False
+        self._hook = register_optimizer_step_pre_hook(self)
+
+    def close(self) -> None:
+        self._hook.remove()
 
     def add(self, sums: Mapping[str, Any]) -> None:
-        self.names = self.names or sorted(sums, key=lambda name: (name != "loss", name))
-        vector = as_vector(sums, self.names, self._device)
-        self._sums = vector if self._sums is None else self._sums + vector
+        self._sums.add(sums)
 
-    def judge(self, reported_norm: Any) -> bool:
+    def begin_micro_batch(self) -> None:
+        self._bad = None
+
+    def judge(self, reported_norm: Any, optimizer: Any) -> bool:
         """Whether to call `optimizer.step`."""
-        sums, self._sums = self._sums, None
-        if sums is None:
+        learners, sums = self._learners, self._sums
+        if not sums.values and not self._verdicts:
             raise InputError("the loop called run.guard without run.add(sums) for any micro-batch")
-        if self._distributed:
-            dist.all_reduce(sums)
-        grad_norm, buffers = self._backend.grad_norm(reported_norm), self._buffers.merge()
-        verdict = sums[0] + grad_norm if buffers is None else sums[0] + grad_norm + buffers
-        bad = (verdict * 0).isnan()
-        self._buffers.keep_unless(bad)
-        figures = torch.cat([sums, torch.stack([grad_norm.float(), self._zero if buffers is None else buffers])])
-        self._entry = Entry(self.names, figures, self._backend.loss_scale())
-        return self._backend.step_unless(bad)
+        covered = self._covered_by(optimizer)
+        if shared_scale := learners.models.shared_scale:
+            shared_scale.unscale_for_the_guard([state.given for state in covered])
+        norm = covered[0].backend.grad_norm(reported_norm)
+        if further := [gradient for state in covered[1:] for gradient in gradients_of(state.plain)]:
+            norm = norm + 0 * total_norm(further).float()
+        flaws = [flaw for learner in learners.all if (flaw := learner.backend.buffers.merge()) is not None]
+        # Guards that follow each other judge one backward pass, and so the same loss.
+        judged = next(s for s in (sums, *(verdict.sums for verdict in reversed(self._verdicts))) if s.values)
+        figures = torch.stack([self._loss_in(judged), norm.reshape(()), reduce(operator.add, flaws or [self._zero])])
+        if self._accelerator.num_processes > 1:
+            dist.all_reduce(figures)
+        self._verdicts.append(Verdict(sums, figures, "/".join(filter(None, [covered[0].name, "grad_norm"]))))
+        self._sums = Sums()
 
-    def take_entry(self, step: int, count: int) -> Entry:
-        entry, self._entry = self._entry, None
-        if entry is None:
+        self._bad = bad = self._is_bad(figures, covered[0])
+        for learner in learners.all:
+            learner.backend.buffers.keep_unless(bad)
+        learners.release()
+        self._bad_in_this_step |= bad is True
+        return bad is not True
+
+    def _covered_by(self, optimizer: Any) -> list[OptimizerState]:
+        """The first optimizer's guard also stands for all that have none of their own."""
+        first, *others = self._learners.optimizers
+        if optimizer is None or plain_optimizer(optimizer) is first.plain:
+            return [first, *(other for other in others if not other.has_own_guard)]
+        for other in others:
+            if other.plain is plain_optimizer(optimizer):
+                other.has_own_guard = True
+                return [other]
+        raise InputError(
+            "run.guard was given an optimizer that is not saved. Name it in run.restore, as in other=other"
+        )
+
+    def _loss_in(self, sums: Sums) -> Tensor:
+        """A loop with several losses names them as it likes, and then all count."""
+        values = sums.values.get("loss") or [value for values in sums.values.values() for value in values]
+        return torch.as_tensor(reduce(operator.add, values), dtype=torch.float32, device=self._accelerator.device)
+
+    def _is_bad(self, figures: Tensor, first: OptimizerState) -> Tensor | bool:
+        """Whether the step is bad: as a tensor if the optimizer skips it by itself, so that nothing waits."""
+        scaler, device = self._accelerator.scaler, self._accelerator.device
+        if self._learners.is_alone:
+            if scaler is not None:
+                report_overflow(scaler, first.plain, bad := ~figures.sum().isfinite())
+                return bad
+            fused = all(group.get("fused") for group in first.plain.param_groups)
+            if fused and not first.backend.sharded and not waiting_is_free(device):
+                first.plain.found_inf = (bad := ~figures.sum().isfinite()).float()
+                return bad
+        return not math.isfinite(sum(figures.tolist()))
+
+    def __call__(self, optimizer: Any, *_: Any) -> None:
+        """Before any optimizer's step. One that the run was not told of must not take a bad step either."""
+        if self._bad is None or any(state.includes(optimizer) for state in self._learners.optimizers):
+            return
+        if not self._met_a_stranger:
+            self._met_a_stranger = True
+            warn(
+                f"a resume would start the loop's {type(optimizer).__name__} anew. Add it and its model to "
+                "run.restore, as in critic=critic, critic_optimizer=other"
+            )
+        if self._bad or not total_norm(gradients_of(optimizer)).isfinite():
+            optimizer.zero_grad(set_to_none=True)
+
+    def end_step(self, step: int, count: int) -> Entry:
+        if not self._verdicts:
             raise InputError("the loop called run.advance without run.guard(grad_norm) in this step")
-        entry.step, entry.count = step, count
+        verdicts = [*self._verdicts, Verdict(self._sums)]
+        # Under fp16 the optimizer has skipped by itself, but a CPU can tell at no cost.
+        known = self._bad_in_this_step or (waiting_is_free(self._accelerator.device) and bool(self._bad))
+        entry = Entry(step, count, verdicts, self._learners.first.backend.loss_scale(), known)
+        if shared_scale := self._learners.models.shared_scale:
+            shared_scale.update(self._bad_in_this_step)
+        self._sums, self._verdicts, self._bad, self._bad_in_this_step = Sums(), [], None, False
         return entry

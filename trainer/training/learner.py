@@ -1,122 +1,159 @@
-"""One model with its optimizer, guard and weight average; and their state, into a checkpoint and back."""
+"""One model with its optimizers and its weight average; and the model's state, into a checkpoint and back."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from accelerate import Accelerator
+import torch
 from torch import Tensor, nn
 
-from trainer.backends.accelerator import make_backend
-from trainer.backends.replicated import Piece
+from trainer.backends.buffers import saved_buffers
+from trainer.backends.piece import Piece
+from trainer.backends.replicated import Backend
 from trainer.checkpoint import tree
+from trainer.checkpoint.export import extra_state_key, learner_prefix
 from trainer.checkpoint.reader import Checkpoint
-from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import listing
-from trainer.task import Task
 from trainer.training.average import WeightAverage
-from trainer.training.guard import Guard
-from trainer.training.ledger import Ledger
+
+if TYPE_CHECKING:
+    from trainer.training.optimizer_state import OptimizerState
 
 
 class Learner:
-    """Made before `accelerator.prepare`, and attached after it."""
-
-    def __init__(self, accelerator: Accelerator, task: Task, config: Config) -> None:
-        self.backend, self._decay = make_backend(accelerator, task.model, config), config.ema
-        self._left_out = set() if task.save_frozen else self.backend.frozen
-        self.ledger = Ledger(config.max_bad_steps)
+    def __init__(self, name: str, backend: Backend, save_frozen: bool = True) -> None:
+        """`name` is the one in `run.restore`, and empty for the task's model."""
+        self.name, self.backend, self._save_frozen = name, backend, save_frozen
+        self.prefix = learner_prefix(name)
+        self.optimizers: list[OptimizerState] = []
         self.average: WeightAverage | None = None
-
-    def attach(self, prepared: nn.Module, optimizer: Any) -> None:
-        self.backend.attach(prepared, optimizer)
-        self._first_groups = self._groups()
-
-    def start(self, checkpoint: Checkpoint | None) -> None:
-        if checkpoint is not None:
-            self._load(checkpoint)
-        self.guard = Guard(self.backend)
-        if self._decay:
-            self.average = WeightAverage(self.backend, self.weights, self._decay)
-            if checkpoint is not None:
-                self.average.load(checkpoint)
-
-    def end_step(self, step: int, count: int) -> None:
-        self.ledger.add(self.guard.take_entry(step, count))
-        if self.average:
-            self.average.update(step)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
-        with self.average.in_place() if self.average else nullcontext(), self.backend.evaluating() as model:
-            yield model
-
-    def close(self) -> None:
-        self.backend.close()
+        self._first_trained = set(backend.trained)
+        self._resting = {name: p for name, p in backend.parameters.items() if name not in backend.trained}
+        self._first_switches = self._switches()
+        self._first_shapes = {name: piece.shape for name, piece in backend.weights().items()}
 
     def weights(self) -> dict[str, Piece]:
-        return {name: piece for name, piece in self.backend.weights().items() if name not in self._left_out}
+        """Those that are saved."""
+        left_out = set() if self._save_frozen else self.backend.frozen - self.backend.trained
+        return {name: piece for name, piece in self.backend.weights().items() if name not in left_out}
+
+    def start_average(self, decay: float, checkpoint: Checkpoint | None) -> None:
+        self.average, backend = WeightAverage(self.backend, decay), self.backend
+        if checkpoint is not None and (stored := checkpoint.names(f"{self.prefix}ema/")):
+            self.average.include(stored)
+            for name, piece in self.average.pieces.items():
+                checkpoint.read_into(f"{self.prefix}ema/{name}", piece)
+            return
+        # Frozen weights need no average, and a mask of infinities has none.
+        buffers = {name: piece for name, piece in backend.weights().items() if name not in backend.parameters}
+        self.average.include(backend.trained | {name for name, piece in buffers.items() if piece.data.isfinite().all()})
+
+    def take_up_unfrozen(self) -> set[str]:
+        """The parameters that have become trainable since the last call. From now on they are trained and saved."""
+        names = {name for name, parameter in self._resting.items() if parameter.requires_grad}
+        if names:
+            self._train_also(names)
+        return names
+
+    def _train_also(self, names: set[str]) -> None:
+        self.backend.train_also(names)
+        self._resting = {name: parameter for name, parameter in self._resting.items() if name not in names}
+        if self.average:
+            self.average.include(names)
+
+    @contextmanager
+    def evaluating(self, alone: bool) -> Iterator[nn.Module]:
+        with self.average.in_place() if self.average else nullcontext(), self.backend.evaluating(alone) as model:
+            yield model
+
+    def _switches(self) -> dict[str, dict[str, bool]]:
+        return {
+            "requires_grad": {name: parameter.requires_grad for name, parameter in self.backend.parameters.items()},
+            "training": {name: module.training for name, module in self.backend.model.named_modules()},
+        }
+
+    def set_switches(self, state: dict[str, Any]) -> None:
+        """Freeze and unfreeze, and set the modes, as they were at the checkpoint."""
+        if "switches" not in state:  # format 1
+            return
+        for name, value in (self._first_switches["requires_grad"] | state["switches"]["requires_grad"]).items():
+            self.backend.parameters[name].requires_grad_(value)
+        modes = self._first_switches["training"] | state["switches"]["training"]
+        for name, module in self.backend.model.named_modules():
+            module.training = modes.get(name, module.training)
 
     def capture(self, tensors: dict[str, Tensor]) -> tuple[dict[str, Piece], dict[str, Any]]:
         """The large tensors as pieces, and JSON for the rest, whose small tensors go into `tensors`."""
-        backend = self.backend
-        pieces = {f"model/{name}": piece for name, piece in self.weights().items()}
-        values: dict[str, dict[str, Any]] = {}
-        for name, state in backend.optimizer_state().items():
-            for key, value in state.items():
-                if isinstance(value, Piece):
-                    pieces[f"optimizer/{name}/{key}"] = value
-                else:
-                    values.setdefault(name, {})[key] = value
-        # A group's settings come from the config. Only what has changed since, such as a scheduler's rate, is state.
-        changed = [
-            {key: value for key, value in group.items() if key not in first or _may_differ(first[key], value)}
-            for group, first in zip(self._groups(), self._first_groups, strict=True)
-        ]
-        extra = {name: module.get_extra_state() for name, module in _with_extra_state(backend.model)}
-        return pieces | (self.average.pieces() if self.average else {}), {
-            "aliases": {alias: name for alias, name in backend.aliases.items() if name not in self._left_out},
-            "optimizer_values": tree.encode(values, "optimizer_values", tensors),
-            "optimizer_groups": tree.encode(changed, "optimizer_groups", tensors),
-            "module_state": tree.encode(extra, "module_state", tensors),
-            "scaler": backend.scaler_state(),
+        backend, weights, model = self.backend, self.weights(), self.backend.model
+        # A gradient is state if the loop keeps it from step to step.
+        gradients = {name: Piece.of(grad.to_dense()) for name, grad in backend.gradients().items()}
+        kinds = {"model": weights, "ema": self.average.pieces if self.average else {}, "gradient": gradients}
+        pieces = {f"{self.prefix}{kind}/{name}": piece for kind, own in kinds.items() for name, piece in own.items()}
+        extra = {name: module.get_extra_state() for name, module in _with_extra_state(model)}
+        sparse = {name: getattr(*place) for name, place in saved_buffers(model).items() if name not in weights}
+        return pieces, {
+            "aliases": {alias: name for alias, name in backend.aliases.items() if name in weights},
+            "unlisted": backend.unlisted,
+            "module_state": tree.encode(extra, f"{self.prefix}module_state", tensors),
+            "sparse_buffers": tree.encode(sparse, f"{self.prefix}sparse_buffers", tensors),
+            "reshaped_buffers": [
+                name for name, piece in weights.items() if piece.shape != self._first_shapes.get(name)
+            ],
+            "unfrozen": sorted(backend.trained - self._first_trained),
+            "switches": {
+                kind: {name: value for name, value in now.items() if value != self._first_switches[kind].get(name)}
+                for kind, now in self._switches().items()
+            },
         }
 
-    def set_weights(self, whole: dict[str, Tensor]) -> None:
-        for name, piece in self.weights().items():
-            if name in whole:  # an adapter's file has no buffers
-                start = piece.start or 0
-                piece.data.copy_(whole[name].view(-1)[start : start + piece.data.numel()].view(piece.data.shape))
-        self.backend.weights_changed()
-
-    def _load(self, checkpoint: Checkpoint) -> None:
-        backend, state, weights = self.backend, checkpoint.state, self.weights()
-        refuse_other_names(weights, checkpoint.names("model/"), str(checkpoint.folder))
+    def load(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
+        backend, stored = self.backend, f"{self.prefix}model/"
+        source = f"{self.name} in {checkpoint.folder}" if self.name else str(checkpoint.folder)
+        if unfrozen := set(state.get("unfrozen", ())) & self._resting.keys():
+            self._train_also(unfrozen)
+        for name in state.get("reshaped_buffers", ()):
+            self._set_buffer(name, checkpoint.tensor(stored + name))
+        refuse_other_names(weights := self.weights(), checkpoint.names(stored), source)
         for name, piece in weights.items():
-            checkpoint.read_into(f"model/{name}", piece)
+            checkpoint.read_into(stored + name, piece)
         backend.weights_changed()
-        for path in checkpoint.names("optimizer/"):
-            name, key = path.rsplit("/", 1)
-            stored = f"optimizer/{path}"
-            checkpoint.read_into(stored, backend.optimizer_slot(name, key, checkpoint.dtype(stored)))
-        for name, values in checkpoint.decode(state["optimizer_values"]).items():
-            for key, value in values.items():
-                backend.set_optimizer_value(name, key, value)
-        changes = checkpoint.decode(state["optimizer_groups"])
-        for group, changed in zip(backend.optimizer.param_groups, changes, strict=False):
-            group.update(changed)
+        for name in checkpoint.names(f"{self.prefix}gradient/"):
+            self._load_gradient(checkpoint, name)
+        for name, buffer in checkpoint.decode(state.get("sparse_buffers", {})).items():
+            self._set_buffer(name, buffer)
         for name, extra in checkpoint.decode(state["module_state"]).items():
             backend.model.get_submodule(name).set_extra_state(extra)
-        backend.load_scaler_state(state["scaler"])
+        self.set_switches(state)
 
-    def _groups(self) -> list[dict[str, Any]]:
-        groups = self.backend.optimizer.param_groups
-        return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    def _load_gradient(self, checkpoint: Checkpoint, name: str) -> None:
+        if not self.backend.keeps_gradients:
+            return
+        parameter = self.backend.parameters[name]
+        checkpoint.read_into(f"{self.prefix}gradient/{name}", Piece.of(gradient := torch.zeros_like(parameter)))
+        is_sparse = getattr(self.backend.model.get_submodule(name.rpartition(".")[0]), "sparse", False) is True
+        parameter.grad = gradient.to_sparse(1) if is_sparse else gradient
 
+    def _set_buffer(self, name: str, value: Tensor) -> None:
+        path, _, leaf = name.rpartition(".")
+        self.backend.model.get_submodule(path).register_buffer(leaf, value.to(self.backend.accelerator.device))
 
-def _may_differ(first: Any, now: Any) -> bool:
-    return isinstance(now, Tensor) or repr(first) != repr(now)  # a tensor can change in place
+    def set_weights(self, whole: dict[str, Any]) -> None:
+        """From a state dict of the plain model, or a part of one, as an adapter's file is."""
+        backend = self.backend
+        whole = {backend.aliases.get(key, key): value for key, value in whole.items()}
+        for name, place in saved_buffers(backend.model).items():
+            if name in whole and (whole[name].is_sparse or whole[name].shape != getattr(*place).shape):
+                self._set_buffer(name, whole[name])
+        for name, piece in self.weights().items():
+            if name in whole:
+                piece.fill_from(whole[name])
+        backend.weights_changed()
+        for name, module in _with_extra_state(backend.model):
+            if extra_state_key(name) in whole:
+                module.set_extra_state(whole[extra_state_key(name)])
 
 
 def refuse_other_names(ours: Iterable[str], theirs: Iterable[str], source: str) -> None:

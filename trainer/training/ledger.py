@@ -7,27 +7,41 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.backends.ranks import Ranks
 from trainer.errors import TrainerError
 from trainer.messages import listing, warn
+from trainer.training.sums import Sums, Totals
+
+_MOST_PENDING = 1000
+
+
+@dataclass
+class Verdict:
+    """One call of the guard, still on the device."""
+
+    sums: Sums
+    """This process's own, since the call before."""
+    figures: Tensor | None = None
+    """The loss, the gradient's norm and the buffers' flaw, each added over the processes."""
+    norm_name: str = ""
 
 
 @dataclass
 class Entry:
-    """One step's figures, still on the device: [sums..., gradient norm, 0 unless a buffer is bad]."""
-
-    names: list[str]
-    figures: Tensor
+    step: int
+    count: int
+    verdicts: list[Verdict]
     loss_scale: Tensor | float
-    step: int = 0
-    count: int = 0
+    known_to_be_bad: bool
+
+    def names(self) -> list[str]:
+        return [name for verdict in self.verdicts for name in verdict.sums.values]
 
 
 @dataclass
 class _Account:
     sums: dict[str, float] = field(default_factory=dict)
-    count: int = 0
-    grad_norms: float = 0.0
-    good_steps: int = 0
+    counts: dict[str, float] = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)
     bad_streak: list[int] = field(default_factory=list)
 
@@ -35,39 +49,53 @@ class _Account:
 class Ledger:
     """It is saved with the run, so a mean that spans a resume is the mean of the uninterrupted run."""
 
-    def __init__(self, max_bad_steps: int) -> None:
-        self._max_bad_steps = max_bad_steps
+    def __init__(self, max_bad_steps: int, ranks: Ranks) -> None:
+        self._max_bad_steps, self._ranks = max_bad_steps, ranks
         self._pending: list[Entry] = []
         self._account = _Account()
         self._loss_scale = 0.0
 
     def add(self, entry: Entry) -> None:
         self._pending.append(entry)
-        if entry.figures.is_cpu:
+        if entry.known_to_be_bad or len(self._pending) == _MOST_PENDING:
             self.settle()
 
     def settle(self) -> None:
         """Read the pending steps. On a GPU this waits for them, so it is done only to log, evaluate or save."""
         pending, self._pending = self._pending, []
-        account = self._account
-        for entry in pending:
-            *values, grad_norm, buffers = entry.figures.tolist()
-            sums = dict(zip(entry.names, values, strict=True))
-            self._loss_scale = float(entry.loss_scale)
-            sound_forward = math.isfinite(sums["loss"] + buffers)
-            if sound_forward and math.isfinite(grad_norm):
-                account.grad_norms, account.good_steps = account.grad_norms + grad_norm, account.good_steps + 1
-                account.bad_streak = []
-            elif sound_forward and self._loss_scale > 1:  # fp16 is still finding its scale
-                self._tally("overflow_steps")
-            else:
-                self._skip(entry.step, "gradient" if sound_forward else "loss" if buffers == 0 else "loss or a buffer")
-                continue
-            if entry.count == 0 and self._tally("empty_steps") == 1:
-                warn(f"the batch of step {entry.step} has no targets; train/empty_steps counts such steps")
-            account.count += entry.count
-            for name, value in sums.items():
-                account.sums[name] = account.sums.get(name, 0.0) + value
+        if not pending:
+            return
+        own = [[vars(verdict.sums.read()) for verdict in entry.verdicts] for entry in pending]
+        for entry, *of_each_process in zip(pending, *self._ranks.gather(own), strict=True):
+            self._book(entry, [Totals.of(parts) for parts in zip(*of_each_process, strict=True)])
+
+    def _book(self, entry: Entry, totals: list[Totals]) -> None:
+        self._loss_scale, account = float(entry.loss_scale), self._account
+        kept: list[Totals] = []
+        flaw, overflowed = None, False
+        for verdict, sums in zip(entry.verdicts, totals, strict=True):
+            if verdict.figures is not None:
+                loss, norm, buffers = verdict.figures.tolist()
+                if not math.isfinite(loss + buffers):
+                    flaw = "loss" if buffers == 0 else "loss or a buffer"
+                elif math.isfinite(norm):
+                    kept.append(Totals({verdict.norm_name: norm}, {verdict.norm_name: self._ranks.size}))
+                elif self._loss_scale > 1:  # fp16 is still finding its scale
+                    overflowed = True
+                else:
+                    flaw = "gradient"
+            kept.append(sums)
+        if flaw:
+            self._skip(entry.step, flaw)
+            return
+        if overflowed:
+            self._tally("overflow_steps")
+        else:
+            account.bad_streak = []
+        if entry.count == 0 and self._tally("empty_steps") == 1:
+            warn(f"the batch of step {entry.step} has no targets; train/empty_steps counts such steps")
+        so_far = Totals.of([vars(account), vars(Totals.of(map(vars, kept)).counted(entry.count))])
+        account.sums, account.counts = so_far.sums, so_far.counts
 
     def _tally(self, name: str) -> int:
         self._account.totals[name] = self._account.totals.get(name, 0) + 1
@@ -77,7 +105,8 @@ class Ledger:
         streak = self._account.bad_streak
         streak.append(step)
         if (skipped := self._tally("skipped_steps")) <= 10:
-            warn(f"step {step} was skipped: its {what} is not finite" + "; further ones are counted" * (skipped == 10))
+            further = "; further ones are counted" if skipped == 10 else ""
+            warn(f"step {step} was skipped: its {what} is not finite{further}")
         if len(streak) >= self._max_bad_steps:
             raise self._failure()
 
@@ -96,11 +125,9 @@ class Ledger:
     def take(self) -> dict[str, float]:
         """Means since the last call, and totals since the run began."""
         account = self._account
-        figures: dict[str, float] = {
-            name: total / account.count for name, total in account.sums.items() if account.count
-        }
-        if account.good_steps:
-            figures["grad_norm"] = account.grad_norms / account.good_steps
+        means = Totals(account.sums, account.counts).means()
+        names = sorted(means, key=lambda name: (name != "loss", name.endswith("grad_norm"), name))
+        figures = {name: means[name] for name in names}
         if self._loss_scale:
             figures["loss_scale"] = self._loss_scale
         self._account = _Account(totals=account.totals, bad_streak=account.bad_streak)

@@ -1,13 +1,17 @@
 """The optimizer, and the learning rate as a function of the step."""
 
+import itertools
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.backends.blocks import repeated_blocks
+from trainer.backends.blocks import repeated_blocks, sparse_layers
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import warn
@@ -39,8 +43,7 @@ def learning_rate(step: int, config: Config) -> float:
 
 def make_optimizer(task: Task, config: Config) -> Optimizer:
     """The task's optimizer, or fused AdamW. Each group gets an `lr_scale`: its rate relative to `config.lr`."""
-    trainable = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
-    if not trainable:
+    if not any(parameter.requires_grad for parameter in task.model.parameters()):
         raise InputError("the model has no parameter that requires a gradient, so there is nothing to train")
     if task.optimizer is not None:
         if config.optimizer != "adamw":
@@ -50,49 +53,107 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
             rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups)
             warn(f"the task's optimizer peaks at {rates}, and train/lr shows --lr {config.lr:g}. Build it on config.lr")
     else:
-        hidden = _hidden_matrices(task.model) if config.optimizer == "muon" else set()
-        groups = _groups([parameter for parameter in trainable if parameter not in hidden], config)
-        fused = all(parameter.is_floating_point() for parameter in trainable)
-        parts: list[Optimizer] = [torch.optim.AdamW(groups, lr=config.lr, betas=BETAS, fused=fused)] if groups else []
-        if hidden:
-            matrices = [parameter for parameter in trainable if parameter in hidden]
-            # Scaled so that AdamW's rate and weight decay suit it too.
-            parts.append(torch.optim.Muon(matrices, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw"))
-        optimizer = Combined(parts) if len(parts) > 1 else parts[0]
+        optimizer = _default_optimizer(task.model, config)
     for group in optimizer.param_groups:
         group["lr_scale"] = float(group["lr"]) / config.lr
     return optimizer
 
 
-def _groups(parameters: list[nn.Parameter], config: Config) -> list[dict[str, Any]]:
-    """By weight decay, and by the `lr_scale` attribute that a parameter may have."""
-    alike: dict[tuple[bool, float], list[nn.Parameter]] = {}
-    for parameter in parameters:
-        alike.setdefault((parameter.ndim < 2, getattr(parameter, "lr_scale", 1.0)), []).append(parameter)
-    return [
-        {"params": members, "weight_decay": 0.0 if is_vector else config.weight_decay, "lr": config.lr * scale}
-        for (is_vector, scale), members in sorted(alike.items(), key=lambda item: item[0])
-    ]
+def _default_optimizer(model: nn.Module, config: Config) -> Optimizer:
+    """Its groups go by the kind of optimizer, the weight decay, and the `lr_scale` that a parameter may have."""
+    hidden = _hidden_matrices(model) if config.optimizer == "muon" else set()
+    sparse = {layer.weight for layer in sparse_layers(model).values()}
+    alike: dict[_Kind, list[nn.Parameter]] = {}
+    resting: dict[str, _Kind] = {}
+    for name, parameter in model.named_parameters():
+        method = "sparse" if parameter in sparse else "muon" if parameter in hidden else "adamw"
+        kind = _Kind(method, parameter.ndim < 2, 1.0 if method == "muon" else getattr(parameter, "lr_scale", 1.0))
+        if parameter.requires_grad:
+            alike.setdefault(kind, []).append(parameter)
+        else:
+            resting[name] = kind
+    kinds = sorted(alike)
+    fused = all(parameter.is_floating_point() for members in alike.values() for parameter in members)
+    makers: dict[str, Callable[..., Optimizer]] = {
+        "adamw": partial(torch.optim.AdamW, weight_decay=config.weight_decay, betas=BETAS, fused=fused),
+        # Scaled so that AdamW's rate and weight decay suit it too.
+        "muon": partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw"),
+        "sparse": partial(torch.optim.SparseAdam, betas=BETAS),
+    }
+    parts = {
+        method: make([kind.settings(config) | {"params": alike[kind]} for kind in own], lr=config.lr)
+        for method, make in makers.items()
+        if (own := [kind for kind in kinds if kind.method == method])
+    }
+    optimizer = Combined(parts) if len(parts) > 1 else next(iter(parts.values()))
+    _PLANS[optimizer] = _Plan(config, dict(zip(kinds, itertools.count())), resting)
+    return optimizer
+
+
+class _Kind(NamedTuple):
+    method: str
+    is_vector: bool
+    lr_scale: float
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        decays = not self.is_vector and self.method != "sparse"
+        return {"weight_decay": config.weight_decay if decays else 0.0, "lr": config.lr * self.lr_scale}
+
+
+class _Plan(NamedTuple):
+    """Where the default optimizer puts a parameter that is unfrozen later."""
+
+    config: Config
+    groups: dict[_Kind, int]
+    resting: dict[str, _Kind]
+
+
+_PLANS: WeakKeyDictionary[Optimizer, _Plan] = WeakKeyDictionary()
+
+
+def take_up(optimizer: Optimizer, unfrozen: dict[str, Tensor]) -> bool:
+    """Treat these parameters as if they had been trainable from the start. False if that is not ours to decide."""
+    if (plan := _PLANS.get(optimizer)) is None or not unfrozen.keys() <= plan.resting.keys():
+        return False
+    alike: dict[_Kind, list[Tensor]] = {}
+    for name, parameter in unfrozen.items():
+        alike.setdefault(plan.resting[name], []).append(parameter)
+    first = optimizer.param_groups[0]
+    for kind, parameters in alike.items():
+        if kind in plan.groups:
+            optimizer.param_groups[plan.groups[kind]]["params"] += parameters
+        elif kind.method == "adamw" == next(iter(plan.groups)).method:
+            rates = {"lr": first["lr"] / first["lr_scale"] * kind.lr_scale, "lr_scale": kind.lr_scale}
+            optimizer.add_param_group(kind.settings(plan.config) | rates | {"params": parameters})
+        else:
+            return False
+    return True
 
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """Those inside the repeated blocks. Embeddings and heads do better with AdamW."""
-    inside = (parameter for block in repeated_blocks(model) for parameter in block.parameters())
-    if not (matrices := {parameter for parameter in inside if parameter.ndim == 2 and parameter.requires_grad}):
+    matrices = {
+        parameter for block in repeated_blocks(model) for parameter in block.parameters() if parameter.ndim == 2
+    }
+    if not any(matrix.requires_grad for matrix in matrices):
         raise InputError("--optimizer muon found no weight matrix in a repeated block of this model. Use adamw")
     return matrices
 
 
 class Combined(Optimizer):
-    """Several optimizers as one, which owns the groups and the state."""
+    """Several optimizers as one, which owns the groups and the state. A group added later goes to the first."""
 
-    def __init__(self, parts: list[Optimizer]) -> None:
-        self._parts = [(part, len(part.param_groups)) for part in parts]
-        super().__init__([group for part in parts for group in part.param_groups], {})
+    def __init__(self, parts: dict[str, Optimizer]) -> None:
+        self._parts = parts
+        super().__init__([group | {"method": name} for name, part in parts.items() for group in part.param_groups], {})
+        name, first = next(iter(parts.items()))
+        self.defaults = first.defaults | {"method": name}
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        groups = iter(self.param_groups)
-        for part, count in self._parts:
+        for name, part in self._parts.items():
             # Handed over each time, since Accelerate replaces both when it prepares the optimizer.
-            part.param_groups, part.state = [next(groups) for _ in range(count)], self.state
+            part.param_groups, part.state = (
+                [group for group in self.param_groups if group["method"] == name],
+                self.state,
+            )
             part.step()

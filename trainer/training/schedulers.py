@@ -1,25 +1,70 @@
-"""What can go wrong when an edited loop uses one of torch's learning-rate schedulers."""
+"""What can go wrong when an edited loop uses a learning-rate scheduler."""
 
+import gc
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.errors import InputError
 from trainer.messages import warn
 
 
-def review_schedulers(optimizer: Any, extras: dict[str, Any], changed_flags: set[str]) -> None:
-    names = [name for name, extra in extras.items() if isinstance(extra, LRScheduler | AcceleratedScheduler)]
-    if not names:
-        if any("initial_lr" in group for group in optimizer.param_groups):  # a scheduler's mark
+def is_scheduler(thing: Any) -> bool:
+    return isinstance(thing, LRScheduler | AcceleratedScheduler)
+
+
+def refuse_changed_rate(extras: dict[str, Any], changed_flags: set[str]) -> None:
+    for name in (name for name, extra in extras.items() if is_scheduler(extra)):
+        if "--lr" in changed_flags:
+            raise InputError(
+                f"another --lr cannot apply, since {name} resumes with the rates that it saved. "
+                "Go back to what it was, or use --init-from and another --out"
+            )
+        if "--steps" in changed_flags:
+            warn(f"{name} resumes with the length that it saved, whatever --steps is now")
+
+
+def warn_of_schedulers(optimizers: list[Any], extras: dict[str, Any], processes: int) -> None:
+    for name, extra in extras.items():
+        if isinstance(extra, AcceleratedScheduler) and extra.step_with_optimizer and processes > 1:
+            warn(
+                f"{name} was prepared, so it takes {processes} steps for one and follows the launch. Do not prepare it"
+            )
+    # Not every scheduler leaves a mark on its optimizer, but each holds it.
+    holders = gc.get_referrers(*optimizers)
+    attributes = [holder for holder in holders if type(holder) is dict and "optimizer" in holder]
+    found = {id(o): o for o in [*holders, *(gc.get_referrers(*attributes) if attributes else ())] if is_scheduler(o)}
+    for scheduler in found.values():
+        if not any(_contains(extra, scheduler) for extra in extras.values()):
             warn(
                 "a resume would start the optimizer's scheduler anew. Add it to run.restore, as in scheduler=scheduler"
             )
-    elif "--lr" in changed_flags:
-        raise InputError(
-            f"another --lr cannot apply, since {names[0]} resumes with the rates that it saved. "
-            "Go back to what it was, or use --init-from and another --out"
-        )
-    elif "--steps" in changed_flags:
-        warn(f"{names[0]} resumes with the length that it saved, whatever --steps is now")
+            return
+
+
+def _contains(holder: Any, scheduler: Any, depth: int = 4) -> bool:
+    """As SequentialLR holds its parts, or an object of the user's own its scheduler."""
+    if holder is scheduler or depth == 0:
+        return holder is scheduler
+    inner = holder if isinstance(holder, list | tuple) else getattr(holder, "__dict__", {}).values()
+    return any(_contains(item, scheduler, depth - 1) for item in inner)
+
+
+class RateWatch:
+    """Notices a loop that sets the rate by the step, and so undoes what its scheduler decides."""
+
+    def __init__(self, extras: dict[str, Any]) -> None:
+        self._extras = extras
+        self._last: dict[str, list[float] | None] = {}
+
+    def before_the_step(self) -> None:
+        for name, scheduler in self._extras.items():
+            rates = getattr(scheduler, "_last_lr", None) if isinstance(scheduler, LRScheduler) else None
+            if rates is None or isinstance(rates[0], Tensor) or (last := self._last.setdefault(name, rates)) is None:
+                continue
+            self._last[name] = list(rates)
+            if rates != last and rates[0] != scheduler.optimizer.param_groups[0]["lr"]:
+                self._last[name] = None
+                warn(f'the loop overwrites the rate that {name} has set. Take out its lines that set group["lr"]')

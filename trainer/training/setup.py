@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from trainer.backends.buffers import held_still
 from trainer.config import Config
-from trainer.data.batches import Data, fingerprint, open_data
+from trainer.data.batches import Data, fingerprint, make_examples, open_data, training_jobs
 from trainer.data.indexed import Rows
 from trainer.errors import InputError
+from trainer.messages import listing
 from trainer.seeding import derive, seed_globals
 from trainer.task import Build, RecipeTask, Task
+from trainer.training.frozen import freeze
 from trainer.training.sums import checked
 
 
@@ -19,10 +24,14 @@ class Setup:
     task: Task
     config: Config
     train: Data
-    val: Data | None
+    val: dict[str, Data]
+    """By name. A task's only set has the empty name."""
 
-    def fingerprints(self) -> dict[str, str | None]:
-        return {"train": fingerprint(self.train), "val": fingerprint(self.val)}
+    def fingerprints(self) -> dict[str, Any]:
+        val = "; ".join(
+            f"{name}: {fingerprint(data)}" if name else fingerprint(data) for name, data in self.val.items()
+        )
+        return {"train": fingerprint(self.train), "val": val or None}
 
 
 def set_up(
@@ -41,7 +50,44 @@ def set_up(
     if not task.model.training:  # as from_pretrained leaves it
         task.model.train()
     train, val = open_data(task)
-    if val is None and config.patience is not None:
-        raise InputError('--patience needs validation data. Give the task val_data, which may be "holdout"')
+    _refuse_unusable_evaluation(task, config, list(val))
     resolved = config._resolved(accumulation, processes, len(train) if isinstance(train, Rows) else None)
+    freeze(task)
+    _materialise(task, train, resolved)
     return Setup(replace(task, loss=checked(task.loss)), resolved, train, val)
+
+
+def _refuse_unusable_evaluation(task: Task, config: Config, sets: list[str]) -> None:
+    if (task.outputs is None) != (task.metrics is None):
+        raise InputError("the task's outputs and metrics go together: one collects what the other scores. Give both")
+    if not sets and (config.patience is not None or task.metrics is not None):
+        needs = "the task's metrics need" if task.metrics else "--patience needs"
+        raise InputError(f'{needs} validation data. Give the task val_data, which may be "holdout"')
+    name = config.monitor.rpartition(":")[2].removeprefix("val/")
+    if len(sets) > 1 and name != "loss" and name.partition("/")[0] not in sets:
+        choices = " or ".join(f"{set_name}/{name.rpartition('/')[2]}" for set_name in sets)
+        raise InputError(f"--monitor {name} does not name one of the validation sets. Give {choices}")
+
+
+def _materialise(task: Task, train: Data, config: Config) -> None:
+    """Lazy layers learn their shapes from two examples, so the first weights do not depend on the launch."""
+
+    def lazy() -> list[str]:
+        tensors = (*task.model.named_parameters(), *task.model.named_buffers())
+        return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
+
+    if not lazy():
+        return
+    norms = [m for m in task.model.modules() if isinstance(m, LazyModuleMixin) and hasattr(m, "reset_running_stats")]
+    config = replace(config, batch_size=2, micro_batch_size=2)
+    job, _ = next(training_jobs(task, train, config, None))
+    loaded = make_examples(task, train, config, training=True)[job]
+    if loaded.error:
+        raise loaded.error
+    seed_globals(derive(config.seed, "lazy"))
+    with held_still([task.model]):
+        task.loss(task.model, loaded.batches[0])
+    for norm in norms:
+        norm.reset_running_stats()  # type: ignore[operator]
+    if names := lazy():
+        raise InputError(f"{listing(names, 3)} is lazy, and the loss did not reach it. Give that layer its sizes")

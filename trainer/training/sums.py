@@ -1,42 +1,91 @@
-"""What a loss returns: sums over a batch, by name."""
+"""What a loss returns: sums over a batch by name, each alone or as (sum, count) with a divisor of its own."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from trainer.errors import InputError
 
-Loss = Callable[[Any, Any], Mapping[str, Tensor]]
+_MOST_UNREAD = 1000
 
 
-def checked(loss: Loss) -> Loss:
+def checked(loss: Callable[..., Any]) -> Callable[..., Any]:
     """The task's loss, with a clear error for what is not a dict of sums."""
 
-    def checked_loss(model: Any, batch: Any) -> Mapping[str, Tensor]:
-        sums = loss(model, batch)
+    def checked_loss(*arguments: Any, **options: Any) -> Mapping[str, Any]:
+        sums = loss(*arguments, **options)
+        if isinstance(sums, Mapping) and isinstance(sums.get("loss"), tuple):
+            raise InputError(
+                "the task's 'loss' is a pair, but the loop divides it before the batch's end. Return the sum alone, "
+                "and give the task a `count` for its divisor"
+            )
         if not isinstance(sums, Mapping) or not isinstance(sums.get("loss"), Tensor):
             got = f"the keys {list(sums)}" if isinstance(sums, Mapping) else f"a {type(sums).__name__}"
             raise InputError(f'the task\'s loss returned {got}. Return {{"loss": a tensor summed over the batch, ...}}')
-        for name, value in sums.items():
-            if not isinstance(value, Tensor | int | float) or getattr(value, "shape", ()) != ():
-                shape = f"has the shape {list(value.shape)}" if hasattr(value, "shape") else "is no number"
-                raise InputError(f"the task's {name!r} {shape}. Return one number, summed over the batch")
+        _require_a_number("loss", sums["loss"])
         return sums
 
     return checked_loss
 
 
-def as_vector(sums: Mapping[str, Any], names: list[str], device: torch.device) -> Tensor:
-    if len(sums) != len(names) or any(name not in sums for name in names):
-        raise InputError(f"the task's loss returned {names} and then {list(sums)}. Return the same names each time")
-    values = (sums[name] for name in names)
-    return torch.stack(
-        [
-            v.detach().to(device, torch.float32, non_blocking=True)
-            if isinstance(v, Tensor)
-            else torch.full((), float(v), device=device)
-            for v in values
-        ]
-    )
+def _require_a_number(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor | int | float | np.number) or getattr(value, "shape", ()) != ():
+        shape = f"has the shape {list(value.shape)}" if hasattr(value, "shape") else "is no number"
+        raise InputError(f"the task's {name!r} {shape}. Return one number, summed over the batch, or (sum, count)")
+
+
+@dataclass
+class Totals:
+    """Sums on the host. `counts` has the divisors of those that brought their own."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+
+    @staticmethod
+    def of(parts: Iterable[Mapping[str, Any]]) -> "Totals":
+        """The parts are `vars` of Totals, as they travel between processes."""
+        whole = Totals()
+        for part in parts:
+            for kind, totals in vars(whole).items():
+                for name, value in part[kind].items():
+                    totals[name] = totals.get(name, 0.0) + value
+        return whole
+
+    def counted(self, count: float) -> "Totals":
+        return Totals(self.sums, dict.fromkeys(self.sums, count) | self.counts)
+
+    def means(self) -> dict[str, float]:
+        """A mean of nothing is left out."""
+        return {name: total / self.counts[name] for name, total in self.sums.items() if self.counts[name]}
+
+
+class Sums:
+    """The sums of several batches. They stay on the device until they are read, so adding never waits for it."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, list[Any]] = defaultdict(list)
+        self._counts: dict[str, list[Any]] = defaultdict(list)
+
+    def add(self, sums: Mapping[str, Any]) -> None:
+        for name, value in sums.items():
+            is_pair = isinstance(value, tuple | list) and len(value) == 2
+            if name in self.values and is_pair != (name in self._counts):
+                raise InputError(f"the task's {name!r} is (sum, count) for one batch and a sum for another. Choose one")
+            if is_pair:
+                _append(self._counts[name], name, value[1])
+            _append(self.values[name], name, value[0] if is_pair else value)
+
+    def read(self) -> Totals:
+        sums, counts = ({name: sum(map(float, v)) for name, v in kind.items()} for kind in (self.values, self._counts))
+        return Totals(sums, counts)
+
+
+def _append(values: list[Any], name: str, value: Any) -> None:
+    _require_a_number(name, value)
+    if len(values) == _MOST_UNREAD:
+        values[:] = [sum(map(float, values))]
+    values.append(value.detach().clone() if isinstance(value, Tensor) else value)

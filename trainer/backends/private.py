@@ -1,0 +1,76 @@
+"""Calls into other libraries' private parts, each with its reason. The tests fail without any one of them."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as torch_optimizers
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """The object's own attribute, for the length of the block. Unlike a wrapper, this leaves its type as it is."""
+    before = vars(owner).get(name)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        if before is not None:
+            vars(owner)[name] = before
+
+
+def rebuild_reducer(ddp: DistributedDataParallel) -> None:
+    """DDP averages only the parameters that were trainable when it was made, and has no call to add others."""
+    ddp._remove_autograd_hooks()
+    ddp.__setstate__(ddp.__getstate__())
+
+
+def _parameter_groups(units: list[Any]) -> list[Any]:
+    """The root comes first, and sets up the others. Else the first unit to run would take itself for a root."""
+    units[0]._get_fsdp_state()._lazy_init()
+    return [group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups]
+
+
+def settle_gradient_types(units: list[Any]) -> None:
+    """FSDP decides once in which type a unit's gradients are reduced, and finds none for a unit that is frozen."""
+    for group in _parameter_groups(units):
+        group._init_mp_dtypes()
+
+
+@contextmanager
+def gathered(units: list[Any], staying: int) -> Iterator[None]:
+    """The first `staying` FSDP units keep their whole weights. FSDP can set that, but not read or restore it."""
+    _parameter_groups(units)
+    with ExitStack() as stack:
+        for unit in units[:staying]:
+            for group in unit._get_fsdp_state()._fsdp_param_groups:
+                stack.callback(setattr, group, "post_forward_mesh_info", group.post_forward_mesh_info)
+                group.post_forward_mesh_info = None
+            unit.unshard()
+        yield
+
+
+def report_overflow(scaler: Any, optimizer: Any, overflowed: Any) -> None:
+    """The scaler skips a step for gradients that are not finite. This adds our other reasons, without waiting."""
+    for found_inf in scaler._found_inf_per_device(optimizer).values():
+        found_inf.add_(overflowed).clamp_(max=1)
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """torch has no call that lists them."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    of_all = torch_optimizers._global_optimizer_pre_hooks, torch_optimizers._global_optimizer_post_hooks
+    return [hook for hooks in (*own, *of_all) for hook in hooks.values()]
+
+
+@contextmanager
+def as_if_alone() -> Iterator[None]:
+    """A torchmetrics object would wait in `compute` for the other processes, which do not run the metrics."""
+    with ExitStack() as stack:
+        if "torchmetrics" in sys.modules:
+            stack.enter_context(replaced(dist, "is_initialized", lambda: False))
+        yield

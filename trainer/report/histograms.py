@@ -1,0 +1,48 @@
+"""Histograms of tensors, whole or sharded. Only counts cross between the processes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainer.backends.piece import Piece
+from trainer.backends.ranks import Ranks
+
+BINS = 30
+
+
+@dataclass
+class Histogram:
+    """Of the finite values, in bins of equal width from `low` to `high`."""
+
+    low: float
+    high: float
+    total: float
+    squares: float
+    counts: list[float]
+
+
+def histograms_of(pieces: Mapping[str, Piece], ranks: Ranks) -> dict[str, Histogram]:
+    """Every process calls this. A tensor that is not sharded is the main process's."""
+    own = {tag: piece.data for tag, piece in pieces.items() if piece.start is not None or ranks.is_main}
+    ranges = ranks.gather({tag: found for tag, tensor in own.items() if (found := _range(_finite(tensor)))})
+    histograms = {}
+    for tag in dict.fromkeys(tag for of_process in ranges for tag in of_process):
+        ends = [end for of_process in ranges for end in of_process.get(tag, ())]
+        low, high, values = min(ends), max(ends), _finite(own.get(tag, torch.empty(0)))
+        bins = ((values - low) * (BINS / ((high - low) or math.inf))).long().clamp(0, BINS - 1)
+        figures = [values.sum().item(), values.square().sum().item(), *bins.cpu().bincount(minlength=BINS).tolist()]
+        total, squares, *counts = ranks.sum(*figures)
+        histograms[tag] = Histogram(low, high, total, squares, counts if high > low else counts[:1])
+    return histograms
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    values = (tensor.abs() if tensor.is_complex() else tensor).reshape(-1)
+    return values[values.isfinite()].to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _range(values: Tensor) -> list[float]:
+    return [end.item() for end in values.aminmax()] if len(values) else []

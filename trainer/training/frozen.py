@@ -1,0 +1,54 @@
+"""`Task(frozen=...)`: models that the loss uses and the run neither trains nor saves."""
+
+import torch
+from torch import nn
+
+from trainer.backends.models import Models
+from trainer.backends.replicated import Backend
+from trainer.data.fingerprint import digest
+from trainer.errors import InputError
+from trainer.task import Task
+
+
+def freeze(task: Task) -> None:
+    trainable = {parameter for parameter in task.model.parameters() if parameter.requires_grad}
+    if not hasattr(task.frozen, "items") or not all(isinstance(m, nn.Module) for m in task.frozen.values()):
+        raise InputError('the task\'s frozen must map names to modules, as in frozen={"teacher": teacher}')
+    for name, module in task.frozen.items():
+        if not trainable.isdisjoint(module.parameters()):
+            raise InputError(f"the frozen {name} shares weights with the model that trains. Give it a copy.deepcopy")
+        module.requires_grad_(False).eval()
+
+
+def fingerprint(module: nn.Module) -> str:
+    tensors = (tensor for tensor in module.state_dict().values() if isinstance(tensor, torch.Tensor))
+    return digest(tensor.to_dense().contiguous().reshape(-1).view(torch.uint8) for tensor in tensors)
+
+
+def norms(backend: Backend) -> torch.Tensor:
+    """Of this process's part of each tensor: a sign of change that costs one pass on the device."""
+    tensors = [piece.data for piece in backend.weights().values() if piece.data.is_floating_point()]
+    found = [torch.linalg.vector_norm(tensor).float() for tensor in tensors]
+    return torch.stack(found).nan_to_num().cpu() if found else torch.empty(0)
+
+
+class FrozenModels:
+    def __init__(self, task: Task, models: Models) -> None:
+        seen = set(task.model.parameters())
+        for name, module in task.frozen.items():
+            if models.first.sharded and not seen.isdisjoint(module.parameters()):
+                raise InputError(
+                    f"the frozen {name} shares weights with another model, and {models.strategy} cannot shard them "
+                    "twice. Give it a copy.deepcopy"
+                )
+            seen.update(module.parameters())
+        self.backends = {name: models.place_frozen(module) for name, module in task.frozen.items()}
+        self._norms = {name: norms(backend) for name, backend in self.backends.items()}
+
+    def refuse_changes(self) -> None:
+        for name, backend in self.backends.items():
+            if not torch.equal(norms(backend), self._norms[name]):
+                raise InputError(
+                    f"the frozen {name} has changed during the run, and a resume would lose that. Leave it in eval "
+                    f"mode and as it is, or else prepare it in the loop and name it in run.restore, as in {name}={name}"
+                )
