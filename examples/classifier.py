@@ -1,4 +1,6 @@
-"""A digit classifier, monitored by macro F1 and AUC on two validation sets. It needs scikit-learn.
+"""A digit classifier, monitored by macro F1 and AUC on two validation sets.
+
+The examples need the `examples` extra. The digits are those of Alpaydin and Kaynak (UCI), as scikit-learn ships them.
 
 accelerate launch examples/classifier.py
 accelerate launch examples/classifier.py --monitor clean/auc --patience 3 --out runs/by-auc

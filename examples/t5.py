@@ -1,4 +1,4 @@
-"""T5 learns to write dates in ISO form, scored by the exact match of generated text. It needs the finetune extra.
+"""T5 learns to write dates in ISO form, scored by the exact match of generated text.
 
 accelerate launch examples/t5.py
 """

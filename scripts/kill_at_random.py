@@ -32,7 +32,7 @@ PHASES = {
     "evaluation": [("trainer.run.run", "Run.evaluate")],
     "saving": [("trainer.checkpoint.writer", "Writer._write")],
     "pruning": [("trainer.checkpoint.store", "prune")],
-    "export": [("trainer.run.final_model", "write_final_model")],
+    "export": [("trainer.run.run", "write_final_model")],
 }
 BY_THE_CLOCK = "by the clock"
 

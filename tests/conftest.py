@@ -10,6 +10,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     MLFLOW_DISABLE_TELEMETRY="true",
+    MPLBACKEND="agg",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     TOKENIZERS_PARALLELISM="false",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -104,6 +105,10 @@ def weights(folder):
     return {name: value.clone() for name, value in load_file(next(Path(folder, "model").glob("*.safetensors"))).items()}
 
 
+def other_models(folder):
+    return {path.parent.name: load_file(path) for path in Path(folder).glob("model/other_models/*/model.safetensors")}
+
+
 def lines(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
@@ -119,7 +124,9 @@ def points(folder):
 
 
 def events(folder):
-    return EventAccumulator(str(Path(folder, "tensorboard")), size_guidance={"scalars": 0, "tensors": 0}).Reload()
+    return EventAccumulator(
+        str(Path(folder, "tensorboard")), size_guidance={"scalars": 0, "tensors": 0, "histograms": 0}
+    ).Reload()
 
 
 def checkpoints(folder):
@@ -133,6 +140,7 @@ def contents(folder):
 
 def assert_same_weights(folder, reference, tolerance=0.0):
     torch.testing.assert_close(weights(folder), weights(reference), rtol=0, atol=tolerance)
+    torch.testing.assert_close(other_models(folder), other_models(reference), rtol=0, atol=tolerance)
 
 
 def assert_identical(folder, reference):
@@ -146,3 +154,9 @@ def assert_follows(folder, reference, tolerance=1e-4):
     for (step, tag, value), (_, _, expected) in zip(ours, theirs, strict=True):
         assert value == pytest.approx(expected, abs=tolerance, rel=1e-6), (step, tag)
     assert_same_weights(folder, reference, 10 * tolerance)
+
+
+def rewound(folder, copy, step):
+    """A copy of a finished run, as a kill after that step's checkpoint would have left it."""
+    later = [f"step-{number:08d}" for number in checkpoints(folder) if number > step]
+    return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("model", *later))

@@ -23,12 +23,13 @@ from trainer.cli.script import exit_after
 @dataclass
 class JobConfig(trainer.Config):
     steps: int | None = 8
-    batch_size: int = 12
+    batch_size: int = 18
     micro_batch_size: int | None = 3
     lr: float = 0.02
     log_every: int = 1
     eval_every: int = 2
     save_every: int = 2
+    keep: int = 9
     stop_in: tuple[str, int] = field(default=("", 0), metadata={"resume": "free"})
     """A place in the loop and the steps done there, at which a stop signal arrives."""
     crash_in: tuple[str, int] = field(default=("", 0), metadata={"resume": "free"})
@@ -41,7 +42,8 @@ class Crash(Exception):
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.linear, self.norm = nn.Linear(width, width, bias=False), nn.BatchNorm1d(width)
+        # With the usual epsilon, the statistics of three rows would blow rounding up within a few steps.
+        self.linear, self.norm = nn.Linear(width, width, bias=False), nn.BatchNorm1d(width, eps=0.3)
 
     def forward(self, x):
         return x + F.dropout(self.norm(self.linear(x)).tanh(), 0.2, self.training)
@@ -61,9 +63,12 @@ class Job:
 
     settings = ()
     sets_the_rate = True
+    width = 40
 
     def build(self, config):
-        return trainer.Task(model=network(), train_data=rows(40, 0), val_data=rows(10, 1), loss=self.watched_loss)
+        return trainer.Task(
+            model=network(width=self.width), train_data=rows(40, 0), val_data=rows(10, 1), loss=self.watched_loss
+        )
 
     def watched_loss(self, model, batch):
         if not model.training:
@@ -210,7 +215,7 @@ class Joint(Job):
     """As a loop of release 1 has it: one loss for two models, and one guard."""
 
     def prepare(self):
-        task, critic = self.run.task, network(3, 1)
+        task, critic = self.run.task, network(3, 1, self.width)
         both = task.model, trainer.make_optimizer(task, self.config), critic, self.critic_optimizer(critic)
         self.model, self.optimizer, self.critic, self.other = self.accelerator.prepare(*both)
         return {"critic": self.critic, "other": self.other}
@@ -260,6 +265,12 @@ class AdversarialWithoutFreezing(Adversarial):
     freezes_the_critic = False
 
 
+class SmallAdversarial(Adversarial):
+    """The job of fixtures/format-2, so neither it nor its bases may change what they compute."""
+
+    width = 4
+
+
 class TwoOptimizers(Job):
     """For one model. The second steps every third time, so its gradients outlive a step."""
 
@@ -304,7 +315,7 @@ class Plateau(Job):
 
     def prepare(self):
         super().prepare()
-        self.plateau = lr_scheduler.ReduceLROnPlateau(self.optimizer, "max", 0.5, 0)
+        self.plateau = lr_scheduler.ReduceLROnPlateau(self.optimizer, factor=0.5, patience=0, threshold=0.9)
         return {"plateau": self.plateau}
 
     def evaluate(self):
@@ -411,11 +422,11 @@ JOBS = {name: kind for name, kind in list(globals().items()) if isinstance(kind,
 
 
 def train_each(folder, names):
-    """NAME[:PRECISION] runs through, and again with a stop in an evaluation. NAME:on goes on from the stop alone."""
+    """NAME[:PRECISION] runs through, and again with a stop in an evaluation. NAME:on only goes on."""
     for name in names:
         kind, _, option = name.partition(":")
         precision = option if option in ("bf16", "fp16") else None
-        config = JobConfig(out=Path(folder, kind if option == "on" else name), precision=precision)
+        config = JobConfig(out=Path(folder, name), precision=precision)
         try:
             JOBS[kind]().train(config)
             if option != "on":

@@ -126,3 +126,15 @@ def tiny_image_model(folder, kind="ResNet"):
     processor |= {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
+
+
+def tiny_t5(folder):
+    import torch
+    import transformers
+
+    sizes = {"vocab_size": 258, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    torch.manual_seed(0)
+    settings = transformers.T5Config(**sizes, decoder_start_token_id=256, eos_token_id=257, pad_token_id=257)
+    transformers.AutoModelForSeq2SeqLM.from_config(settings).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

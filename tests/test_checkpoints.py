@@ -9,11 +9,12 @@ from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
+import jobs
 import numpy as np
 import pytest
 import torch
 import toy
-from harness import assert_identical, checkpoints, cli, contents, curve, weights
+from harness import assert_follows, assert_identical, checkpoints, cli, contents, curve, rewound, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -212,3 +213,11 @@ def test_a_run_of_format_1_opens_and_resumes(tmp_path, monkeypatch, capsys):
     cli("train", "lm", "--config", "settings.toml")
     assert "resumed from step 2" in capsys.readouterr().out
     torch.testing.assert_close(weights("run"), final, rtol=0, atol=1e-4)
+
+
+def test_a_run_of_format_2_with_two_models_opens_and_resumes(tmp_path):
+    """Two FSDP processes wrote it. Never regenerate it."""
+    stored = Path(__file__).parent / "fixtures" / "format-2"
+    assert trainer.load(stored).others["critic"].keys() == jobs.network(3, 1).state_dict().keys()
+    jobs.SmallAdversarial().train(jobs.JobConfig(out=rewound(stored, tmp_path / "run", 4)))
+    assert_follows(tmp_path / "run", stored, 5e-4)

@@ -1,5 +1,6 @@
 """Each check against a task with that bug planted."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -99,3 +100,22 @@ def test_sound_tasks_pass_and_the_run_folder_is_left_alone(stream, tmp_path, cap
 def test_rows_that_repeat_by_nature_are_no_leak():
     x = torch.randint(2, (300, 6), generator=torch.Generator().manual_seed(0)).float()
     trainer.check(replace(planted(None)(None), train_data=TensorDataset(x, x[:, 0].long()), val_data="holdout"))
+
+
+def test_a_loss_that_couples_examples_gets_a_warning_and_one_that_draws_noise_does_not(capsys):
+    def contrastive(model, batch):
+        scores = model(batch[0]) @ model(batch[0] + 0.1).T
+        return {"loss": F.cross_entropy(scores, torch.arange(len(scores)), reduction="sum")}
+
+    def mildly(model, batch):
+        return {"loss": task.loss(model, batch)["loss"] + (model(batch[0]) - model(batch[0]).mean(0)).abs().sum()}
+
+    def noisy(model, batch):
+        return task.loss(model, (batch[0] + torch.randn_like(batch[0]), batch[1]))
+
+    task = planted(None)(None)
+    for loss, couples in ((contrastive, True), (mildly, True), (noisy, False)):
+        with contextlib.suppress(TrainerError):
+            trainer.check(replace(task, loss=loss))
+        line = re.search(r".*loss is a sum.*", capsys.readouterr().out)[0]
+        assert re.match("warn .*couples the examples.*global batch" if couples else "ok ", line)

@@ -1,6 +1,6 @@
 import re
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import pytest
@@ -9,7 +9,7 @@ from harness import ROOT, TRAIN, cli, run
 import trainer
 from trainer import Config, InputError
 from trainer.cli.arguments import parse
-from trainer.config import seconds
+from trainer.config import FREE, marked, seconds
 from trainer.recipes import CONFIGS
 
 
@@ -114,8 +114,8 @@ def test_a_missing_extra_gives_its_install_command(tmp_path, monkeypatch, capsys
 
 def test_the_public_names_and_flags_are_pinned():
     """Each of these is kept for good. Add to them sparingly, and never take one away."""
-    flags = {name: {field.name for field in fields(kind)} for name, kind in CONFIGS.items()}
-    general, of_recipes = {field.name for field in fields(Config)}, set.intersection(*flags.values())
+    flags = {name: {own.name for own in fields(kind)} for name, kind in CONFIGS.items()}
+    general, of_recipes = {own.name for own in fields(Config)}, set.intersection(*flags.values())
     found = {"python": trainer.__all__, "config": general, "recipes": of_recipes - general}
     found |= {name: own - of_recipes for name, own in flags.items()}
     pinned = (ROOT / "tests" / "fixtures" / "public-names.txt").read_text().splitlines()
@@ -142,3 +142,12 @@ def test_imports_point_down_only():
         own = floor[path.relative_to(ROOT / "trainer").parts[0].removesuffix(".py")]
         assert all(floor[name] <= own for name in re.findall(r"from trainer\.(\w+)", path.read_text())), path
     assert "from trainer." not in (ROOT / "trainer" / "loop.py").read_text(), "the loop uses public names only"
+
+
+def test_a_field_keeps_its_mark_when_a_subclass_changes_its_default():
+    @dataclass
+    class Own(Config):
+        log_every: int = 3
+        note: str = field(default="", metadata={"resume": "free"})
+
+    assert {"log_every", "note"} <= marked(Own, FREE) and "lr" not in marked(Own, FREE)

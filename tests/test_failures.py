@@ -22,8 +22,11 @@ def sgd(model, config):
 
 
 @pytest.mark.parametrize("fault", ["nan-input", "nan-loss", "nan-gradient", "nan-buffer"])
-@pytest.mark.parametrize("optimizer", [None, sgd], ids=["fused", "own"])
-def test_a_bad_step_changes_nothing_and_is_counted(fault, optimizer, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("optimizer", "waits"), [(None, True), (None, False), (sgd, True)], ids=["fused", "gpu", "own"]
+)
+def test_a_bad_step_changes_nothing_and_is_counted(fault, optimizer, waits, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("trainer.training.guard.waiting_is_free", lambda _: waits)
     config = ToyConfig(out=tmp_path, steps=4, save_every=1, keep=9, grad_accum=2, fault=f"{fault}@3")
     result = toy.train(config, lambda config: replace(toy.build(config), optimizer=optimizer))
     before, after, later = (trainer.load(tmp_path, step).weights for step in (2, 3, 4))

@@ -2,6 +2,7 @@ import itertools
 import math
 import random
 import signal
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -183,7 +184,14 @@ def test_mixed_precision_really_computes_in_it(precision, dtype, tmp_path):
 def test_a_step_that_does_not_log_reads_no_value(tmp_path, monkeypatch):
     """On a GPU each such read is a wait. The fused kernel's own reads on a CPU are below this level."""
     monkeypatch.setattr(cpu_step, "shortened", lambda *_: nullcontext())  # so that the step is a GPU's
+    monkeypatch.setattr("trainer.training.guard.waiting_is_free", lambda _: False)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda t, usual=torch.Tensor.tolist: read() or usual(t))
+    monkeypatch.setattr(toy.Faults, "step", 0)
     reads = []
+
+    def read():
+        if sys._getframe(2).f_globals["__name__"].startswith(("trainer.training", "trainer.run")):
+            reads.append(toy.Faults.step)
 
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

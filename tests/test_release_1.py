@@ -12,7 +12,7 @@ import tomllib
 import pytest
 import samples
 import torch
-from harness import BIN, ROOT, assert_follows, cli, curve, free_port, launcher, run
+from harness import BIN, ROOT, assert_follows, cli, curve, launcher, run
 
 import trainer
 
@@ -33,6 +33,11 @@ def command(name):
     return [*STOPPED["commands"][name].split(), *STOPPED["common"].split(), "--out", f"stored/{name}"]
 
 
+def assert_ends_as_in_release_1(home, name):
+    shutil.rmtree(home / "stored" / name / "model" / "other_models", ignore_errors=True)  # it exported none
+    assert_follows(home / "stored" / name, home / "finished" / name)
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.chdir(folder := shutil.copytree(RELEASE_1 / "stopped", tmp_path / "home"))
@@ -43,14 +48,14 @@ def home(tmp_path, monkeypatch):
 def test_a_stopped_run_goes_on_with_the_same_examples(name, home, capsys):
     python(*command(name))
     assert "resumed from step" in capsys.readouterr().out
-    assert_follows(home / "stored" / name, home / "finished" / name)
+    assert_ends_as_in_release_1(home, name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["own-loop", "own-loop-ddp"])
-def test_a_stopped_run_of_an_edited_loop_goes_on_in_two_processes(name, home):
-    run(BIN / "torchrun", "--nproc_per_node", 2, "--master_port", free_port(), *command(name))
-    assert_follows(home / "stored" / name, home / "finished" / name)
+@pytest.mark.parametrize(("name", "strategy"), [("own-loop", "fsdp"), ("own-loop-ddp", "ddp")])
+def test_a_stopped_run_of_an_edited_loop_goes_on_in_two_processes(name, strategy, home):
+    run(*launcher(strategy), *command(name))
+    assert_ends_as_in_release_1(home, name)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainer.backends.ranks import Ranks
+from trainer.messages import listing, warn
 
 Place = tuple[nn.Module, str]
 
@@ -81,6 +82,7 @@ class Buffers:
         """Give every process the same buffers, and return their `flaw`."""
         if not self._has_run:  # some modules register a buffer in their first forward pass
             self._owners, self._has_run = self._find_owners(), True
+            self._warn_of_unmerged()
         if not self._owners:
             return None
         only_norms = all(isinstance(module, _BatchNorm) for module in self._owners)
@@ -89,6 +91,21 @@ class Buffers:
         if self._ranks.size > 1:
             self._merge_processes()
         return self.flaw()
+
+    def _warn_of_unmerged(self) -> None:
+        if self._ranks.size == 1:
+            return
+        before, names = self._remembered(), {place: name for name, place in saved_buffers(self._model).items()}
+        changed = [
+            names[place]
+            for place, now in self._present().items()
+            if not isinstance(place[0], _BatchNorm) and not (place in before and before[place].to(now).equal(now))
+        ]
+        if changed:
+            warn(
+                f"{listing(changed, 3)} changes in each forward pass and is taken from the main process, so this run "
+                "depends on the number of processes. It still resumes exactly on the same launch"
+            )
 
     def _follow_reshaping(self) -> None:
         """Take the main process's shapes, and keep aside what cannot be put back element by element."""

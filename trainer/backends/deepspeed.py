@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,10 @@ from trainer.messages import listing, say
 # A flat partition has lost the parameters' shapes, so only these update it as they would the parameters.
 _ELEMENTWISE = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SGD", "RMSprop", "Adagrad", "Adadelta")
 SETTLED = "DeepSpeed settles what it trains at the start. Use accelerate_configs/fsdp.yaml or ddp.yaml"
+ONE_OPTIMIZER = (
+    "DeepSpeed needs one optimizer for each trained model, prepared in one call with it. A second would never get a "
+    "gradient. Use one optimizer with several groups, or accelerate_configs/fsdp.yaml"
+)
 _SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -115,12 +120,11 @@ class DeepSpeedBackend(Backend):
 
     def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
         kind = type(self.model).__name__
-        if len(optimizers) != 1:
-            raise InputError(
-                f"DeepSpeed needs exactly one optimizer for each model, in the same call of accelerator.prepare, and "
-                f"{kind} has {len(optimizers)}. Use one optimizer with several groups, Task(frozen=...) for a model "
-                "that is not trained, --ema for a weight average, or accelerate_configs/fsdp.yaml"
-            )
+        if not optimizers:
+            self.place_frozen()
+            return []
+        if len(optimizers) > 1:
+            raise InputError(ONE_OPTIMIZER)
         own = set(given.parameters())
         if not all(own.issuperset(group["params"]) for group in optimizers[0].param_groups):
             raise InputError(
@@ -158,6 +162,24 @@ class DeepSpeedBackend(Backend):
         """ZeRO would go on decaying the weight, and moving it by its momentum."""
         if names := [name for name in self._stretches if not self.parameters[name].requires_grad]:
             raise InputError(f"{listing(names, 3)} was frozen during the run. {SETTLED}")
+
+    def refuse_outside_changes(self) -> None:
+        for name in self._stretches if self._stage < 3 else ():
+            own, live = self._weight(name), self.parameters[name].detach().reshape(-1)
+            stretch = live[own.start or 0 :][: own.data.numel()]
+            if not torch.allclose(stretch, own.data.to(live.dtype), rtol=0, atol=0, equal_nan=True):
+                raise InputError(
+                    f"the loop has changed {name}, and DeepSpeed trains and saves its own copy of the weights. Use "
+                    "accelerate_configs/fsdp.yaml or ddp.yaml"
+                )
+
+    def refuse_a_copy(self, name: str, shapes: list[tuple[int, ...]]) -> None:
+        own = Counter(self.shapes[name] for name in self.trained)
+        if self._stage == 3 and (own <= Counter(shapes) or shapes.count((0,)) >= own.total()):
+            raise InputError(
+                f"{name} looks like a weight average, and under ZeRO-3 a loop sees no weights to average. Use --ema, "
+                "or accelerate_configs/fsdp.yaml"
+            )
 
     def is_trained_by(self, optimizer: Any) -> bool:
         return (self._zero is not None and optimizer is self._zero.optimizer) or super().is_trained_by(optimizer)
@@ -253,37 +275,6 @@ class DeepSpeedBackend(Backend):
 
     @contextmanager
     def evaluating(self, alone: bool) -> Iterator[nn.Module]:
-        yield self.model
-        self.weights_changed()
-
-
-class Engines:
-    """`accelerator.backward` for any number of models. DeepSpeed steps inside it, and Accelerate knows one engine."""
-
-    def __init__(self) -> None:
-        self.backends: list[DeepSpeedBackend] = []
-        self._reached: set[DeepSpeedBackend] = set()
-
-    def add(self, backend: DeepSpeedBackend) -> None:
-        self.backends.append(backend)
-        if len(self.backends) > 1 and backend.accelerator.mixed_precision == "fp16":
-            raise InputError("under DeepSpeed, several trained models cannot share fp16's loss scale. Use bf16")
-        for name in backend.trained:
-            backend.parameters[name].register_post_accumulate_grad_hook(lambda _: self._reached.add(backend))
-
-    def backward(self, loss: Tensor, trained: list[Any], steps: bool, **options: Any) -> None:
-        # The step comes before our guard. DeepSpeed skips it for a NaN gradient, so make that of any flaw.
-        flaws = [flaw for backend in self.backends if (flaw := backend.buffers.flaw()) is not None]
-        for backend in trained:
-            backend.refuse_freezing()
-            backend.engine.set_gradient_accumulation_boundary(steps)
-        self._reached.clear()
-        trained[0].engine.backward(loss * (1 + 0 * loss.detach() + sum(flaws)), **options)
-        for other in self._reached.difference(trained):
-            raise InputError(
-                f"a backward pass reached {type(other.model).__name__}, and DeepSpeed cannot drop that gradient. Name "
-                "the model in accelerator.accumulate to train it by this loss, or else call its requires_grad_(False) "
-                "for the length of this pass"
-            )
-        for backend in trained if steps else ():
-            backend.engine.step()
+        yield self.prepared
+        if self._stage == 3:
+            self.weights_changed()

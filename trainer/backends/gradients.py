@@ -1,11 +1,14 @@
-"""Clipping and fp16's loss scale, for the cases that Accelerate's own get wrong."""
+"""Clipping, averaging and fp16's loss scale, for the cases that Accelerate's own get wrong."""
 
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+
+from trainer.backends.ranks import Ranks
 
 
 def gradients_of(optimizer: Any) -> list[Tensor]:
@@ -38,6 +41,15 @@ def clip_any(parameters: list[Tensor], max_norm: float, norm_type: float) -> Ten
     if max_norm != math.inf:
         scale(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm
+
+
+def average_over_processes(parameters: list[Tensor], ranks: Ranks) -> None:
+    """What DDP does, for the few parameters that were never prepared, such as a learnt temperature."""
+    users = ranks.sum(*(parameter.grad is not None for parameter in parameters))
+    for parameter, used in zip(parameters, users, strict=True):
+        if used:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            dist.all_reduce(parameter.grad.div_(ranks.size))
 
 
 class SharedScale:

@@ -19,9 +19,10 @@ from torch.optim import Optimizer
 from trainer import phases
 from trainer.backends import cpu_step, tuning
 from trainer.backends.accelerator import strategy_of
-from trainer.backends.deepspeed import DeepSpeedBackend, Engines
+from trainer.backends.deepspeed import ONE_OPTIMIZER, DeepSpeedBackend
+from trainer.backends.deepspeed_engines import Engines
 from trainer.backends.fsdp import FSDPBackend
-from trainer.backends.gradients import SharedScale, clip_any
+from trainer.backends.gradients import SharedScale, average_over_processes, clip_any
 from trainer.backends.private import replaced
 from trainer.backends.ranks import Ranks
 from trainer.backends.replicated import Backend
@@ -39,6 +40,7 @@ class Models:
         """Those that were prepared."""
         self.shared_scale: SharedScale | None = None
         self._prepared: set[Backend] = set()
+        self._unprepared: list[Tensor] = []
         self._engines = Engines()
         self._accumulating: tuple[Any, ...] = ()
         self._micro_batches: Counter[int] = Counter()
@@ -75,6 +77,8 @@ class Models:
         """For a module that did not pass through `prepare` during this run."""
         self.backends.append(backend := Backend(self.accelerator, extract_model_from_parallel(module), self._ranks))
         backend.attach(module)
+        if self._ranks.size > 1 and not getattr(module, "_is_accelerate_prepared", False):
+            self._unprepared += backend.parameters.values()
         return backend
 
     def attach_first(self, model: nn.Module) -> None:
@@ -88,10 +92,13 @@ class Models:
             self.shared_scale = SharedScale(scaler, optimizers, self.accelerator.device)
         if self.accelerator.device.type == "cpu" and not self.first.sharded and scaler is None:
             self._patches.enter_context(cpu_step.shortened(self.accelerator, plain))
+        for backend in self.backends if len(optimizers) > 1 else ():
+            backend.allow_frozen_passes()
         for optimizer in plain:
             tuning.remember_signature(optimizer)
 
     def prepare(self, *things: Any, device_placement: Any = None) -> Any:
+        """Whatever `device_placement` says, models go to the device, since the batches are there."""
         results = dict.fromkeys(map(id, things))
         optimizers = [thing for thing in things if isinstance(thing, Optimizer)]
         for module in (thing for thing in things if isinstance(thing, nn.Module)):
@@ -99,9 +106,11 @@ class Models:
             backend = self.first if is_first else self.backend_of(module) or self._adapted(module)
             if backend not in self._prepared:
                 own = [optimizer for optimizer in optimizers if backend.is_trained_by(optimizer)]
+                if is_first and not own and self.strategy == "DeepSpeed":
+                    raise InputError(ONE_OPTIMIZER)
                 results |= zip(map(id, own), backend.prepare(module, own), strict=False)
                 self._prepared.add(backend)
-                if isinstance(backend, DeepSpeedBackend):
+                if isinstance(backend, DeepSpeedBackend) and own:
                     self._engines.add(backend)
             results[id(module)] = backend.prepared
         for optimizer in optimizers:
@@ -115,10 +124,7 @@ class Models:
 
     def _prepare_optimizer(self, optimizer: Optimizer) -> Any:
         if self.strategy == "DeepSpeed":
-            raise InputError(
-                "under DeepSpeed an optimizer is prepared in one call with its model, which can have no other. Use "
-                "one optimizer with several groups, or accelerate_configs/fsdp.yaml"
-            )
+            raise InputError(ONE_OPTIMIZER)
         follow_replacements(optimizer)
         prepared = self.accelerator.prepare_optimizer(optimizer)
         prepared._is_accelerate_prepared = True
@@ -140,6 +146,8 @@ class Models:
             self._engines.backward(loss, trained, self.accelerator.sync_gradients, **options)
         else:
             Accelerator.backward(self.accelerator, loss, **options)
+        if self._unprepared and self.accelerator.sync_gradients:
+            average_over_processes(self._unprepared, self._ranks)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)

@@ -1,7 +1,6 @@
 """Calls into other libraries' private parts, each with its reason. The tests fail without any one of them."""
 
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -54,6 +53,17 @@ def gathered(units: list[Any], staying: int) -> Iterator[None]:
         yield
 
 
+def before_engine_backward(engine: Any, look: Callable[[], None]) -> None:
+    """DeepSpeed has no hook for the start of a backward pass. After one that it did not expect, it fails obscurely."""
+    usual = engine._backward_prologue
+
+    def prologue() -> None:
+        look()
+        usual()
+
+    engine._backward_prologue = prologue
+
+
 def report_overflow(scaler: Any, optimizer: Any, overflowed: Any) -> None:
     """The scaler skips a step for gradients that are not finite. This adds our other reasons, without waiting."""
     for found_inf in scaler._found_inf_per_device(optimizer).values():
@@ -70,7 +80,5 @@ def step_hooks(optimizer: Any) -> list[Any]:
 @contextmanager
 def as_if_alone() -> Iterator[None]:
     """A torchmetrics object would wait in `compute` for the other processes, which do not run the metrics."""
-    with ExitStack() as stack:
-        if "torchmetrics" in sys.modules:
-            stack.enter_context(replaced(dist, "is_initialized", lambda: False))
+    with replaced(dist, "is_initialized", lambda: False):
         yield

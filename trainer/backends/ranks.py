@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,15 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.is_main = self.rank == 0
         self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        """This ends the channel's threads, which abort the process if they are still at work when Python exits."""
+        if self._group is not None and error is None:
+            dist.destroy_process_group(self._group)
+            self._group = None
 
     def sum(self, *values: float) -> list[float]:
         if self.size == 1:

@@ -13,8 +13,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.backends import tuning
-from trainer.backends.blocks import norms_with_statistics, recomputing, repeated_blocks, with_fp32_weights
+from trainer.backends.blocks import (
+    norms_with_statistics,
+    recomputing,
+    refuse_sparse,
+    repeated_blocks,
+    with_fp32_weights,
+)
 from trainer.backends.buffers import Buffers, saved_buffers
+from trainer.backends.naming import state_dict_names
 from trainer.backends.piece import Piece
 from trainer.backends.private import rebuild_reducer, replaced
 from trainer.backends.ranks import Ranks
@@ -35,7 +42,7 @@ class Backend:
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
         self.frozen = {name for name, parameter in self.parameters.items() if not parameter.requires_grad}
         """As the model was built."""
-        self.aliases, self.unlisted = _state_dict_names(model)
+        self.aliases, self.unlisted, self.own_entries = state_dict_names(model)
         self.buffers = Buffers(model, ranks)
         self._patches = ExitStack()
 
@@ -73,6 +80,8 @@ class Backend:
 
     def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
         """Prepare the model, or a module around it, and return those of its optimizers that this prepared too."""
+        if self.accelerator.use_distributed and self.accelerator.device.type != "cpu":
+            refuse_sparse(self.model, "DDP on GPUs")
         # DDP refuses a model that has nothing to train.
         untrained = not any(parameter.requires_grad for parameter in given.parameters())
         self.attach(self.accelerator.prepare_model(given, evaluation_mode=untrained))
@@ -101,9 +110,22 @@ class Backend:
             self._include_trainable()
 
     def _include_trainable(self) -> None:
-        for wrapper in self.prepared.modules():
-            if isinstance(wrapper, DistributedDataParallel):
-                rebuild_reducer(wrapper)
+        for wrapper in self._ddp_wrappers():
+            rebuild_reducer(wrapper)
+
+    def allow_frozen_passes(self) -> None:
+        """DDP expects gradients after any forward pass, also one through a model that is frozen for the moment."""
+        for wrapper in self._ddp_wrappers():
+
+            def forward(*args: Any, wrapper: Any = wrapper, **kwargs: Any) -> Any:
+                if any(self.parameters[name].requires_grad for name in self.trained):
+                    return type(wrapper).forward(wrapper, *args, **kwargs)
+                return wrapper.module(*args, **kwargs)
+
+            self._replace_forward(wrapper, forward)
+
+    def _ddp_wrappers(self) -> list[DistributedDataParallel]:
+        return [module for module in self.prepared.modules() if isinstance(module, DistributedDataParallel)]
 
     def close(self) -> None:
         self._patches.close()
@@ -129,6 +151,12 @@ class Backend:
 
     def release(self) -> None:
         """Drop whole copies of sharded weights, which an update would leave stale."""
+
+    def refuse_outside_changes(self) -> None:
+        """Raise if the loop has written into weights in a way that the strategy would lose."""
+
+    def refuse_a_copy(self, name: str, shapes: list[tuple[int, ...]]) -> None:
+        """Raise if an object with tensors of these shapes is a copy of the weights that a loop could not update."""
 
     def is_trained_by(self, optimizer: Any) -> bool:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
@@ -197,17 +225,6 @@ def _trainable(parameters: list[Tensor]) -> Iterator[None]:
     yield
     for parameter in resting:
         parameter.requires_grad_(False)
-
-
-def _state_dict_names(model: nn.Module) -> tuple[dict[str, str], list[str]]:
-    """The state dict's keys for tensors that we name otherwise, as tied ones; and our names that it lacks."""
-    ours = {id(tensor): name for name, tensor in model.named_parameters()}
-    buffers = saved_buffers(model)
-    for name, place in buffers.items():
-        ours.setdefault(id(getattr(*place)), name)
-    listed = model.state_dict(keep_vars=True)
-    aliases = {key: ours[id(value)] for key, value in listed.items() if ours.get(id(value), key) != key}
-    return aliases, [name for name in ours.values() if name not in listed]
 
 
 def _forget_preparation(model: nn.Module) -> None:

@@ -46,8 +46,9 @@ def checkpoint_weights(checkpoint: Checkpoint, learner: str = "") -> StateDict:
             checkpoint.dtype(live)
         )
     extra = checkpoint.decode(state["module_state"], on_host=True)
-    sparse = checkpoint.decode(state.get("sparse_buffers", {}), on_host=True)
-    return weights | sparse | {extra_state_key(name): value for name, value in extra.items()}
+    for kind in ("sparse_buffers", "own_entries"):
+        weights |= checkpoint.decode(state.get(kind, {}), on_host=True)
+    return weights | {extra_state_key(name): value for name, value in extra.items()}
 
 
 def checkpoint_others(checkpoint: Checkpoint) -> Iterator[tuple[str, StateDict]]:

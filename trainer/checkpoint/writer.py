@@ -48,9 +48,9 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
 
 
 class Writer:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._ranks = Ranks()
+    def __init__(self, root: Path, ranks: Ranks) -> None:
+        """`ranks` is a channel for this writer alone."""
+        self._root, self._ranks = root, ranks
         self._copies: dict[str, Tensor] = {}
         self._texts = ("", "")
         self._thread: threading.Thread | None = None

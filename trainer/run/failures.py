@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 import torch
 
 from trainer.backends.accelerator import abandon_process_group
+from trainer.backends.launcher import asked_strategy
 from trainer.config import Config
 from trainer.errors import InputError, Stopped, TrainerError
 
@@ -52,6 +53,11 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
         return TrainerError(f"another process of this job has died; its own message has the cause. {_SAFE}")
     if isinstance(error, AssertionError | RuntimeError) and re.search(r"FSDP does not support deepcopy", text):
         return InputError(f"a sharded model cannot be copied. {_COPY_FIRST}")
+    if runtime and "out of bounds for storage of size 0" in text and asked_strategy() == "FSDP":
+        return InputError(
+            "FSDP frees a model's weights after the first backward pass through them, so it cannot train a loss that "
+            "takes gradients itself. Use accelerate_configs/ddp.yaml"
+        )
     if runtime and "got mixed torch.Tensor and DTensor" in text:
         frames = traceback.extract_tb(error.__traceback__)
         own = next((frame for frame in reversed(frames) if "site-packages" not in frame.filename), frames[-1])

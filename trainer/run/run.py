@@ -19,6 +19,7 @@ from trainer.run.logbook import Logbook
 from trainer.run.opening import open_run
 from trainer.run.saving import Saver
 from trainer.run.state import RunState
+from trainer.run.validation import Validation
 from trainer.seeding import derive, seed_globals
 from trainer.task import Build, Result, Task
 from trainer.training.evaluation import Evaluator
@@ -35,27 +36,28 @@ class Run:
     task: Task
     config: Config
     """With `steps`, `warmup`, `micro_batch_size` and `grad_accum` resolved to numbers."""
-    batches: Iterator[tuple[Iterator[tuple[int, Any]], int]]
-    """`next` gives this process's (index in the global batch, micro-batch) pairs, and the global batch's count."""
 
     def __init__(self, accelerator: Accelerator, build: Build | Task, config: Config) -> None:
         self._cleanup = ExitStack()
         try:
-            ranks, enter = Ranks(), self._cleanup.enter_context
+            enter = self._cleanup.enter_context
+            ranks = enter(Ranks())
             self._clock = enter(closing(Clock(config, ranks)))
             self._opened = opened = enter(open_run(accelerator, build, config, ranks))
             self.task, self.config = opened.setup.task, opened.setup.config
             self._learners = learners = enter(closing(Learners(accelerator, self.task, self.config, ranks)))
             self._guard = enter(closing(Guard(learners)))
             self._ledger = Ledger(self.config.max_bad_steps, ranks)
-            self._watch = Watch(learners, ranks)
+            self._watch = Watch(learners, self._ledger, self.config.steps, ranks)
             self._data = enter(closing(Batches(self.task, opened.setup.train, self.config, ranks, accelerator.device)))
-            self.batches = iter(self._next_batch, None)
             self._evaluator = enter(closing(Evaluator(opened.setup, opened.data["val"], learners, ranks)))
             self._logbook = enter(closing(Logbook(opened, learners, self._ledger, self._data)))
             parts = {"data": self._data, "ledger": self._ledger, "best": self._evaluator.best}
             self._state = RunState(opened, self._clock, learners, self._logbook, parts)
-            self._saver = enter(Saver(opened, self._clock, self._state, self._evaluator.best))
+            self._saver = enter(
+                Saver(opened, self._clock, self._state, self._evaluator.best, self._watch, enter(Ranks()))
+            )
+            self._validation = Validation(self._evaluator, self._clock, self._ledger, self._logbook, self._saver)
         except BaseException as error:
             clear_up(self._cleanup, config, error)
             raise
@@ -91,7 +93,6 @@ class Run:
         over = self._opened.finished or step >= (self.config.steps or 0) or self._evaluator.best.out_of_patience
         must_stop = clock.must_stop and (clock.evaluation_owed or not over)
         if (must_stop or over) and not self._opened.finished:
-            self._settle()
             self._saver.save_and_wait()
         if must_stop:
             raise clock.stopped()
@@ -102,11 +103,16 @@ class Run:
         if self._clock.place == "before the loop":
             self._state.enter_the_loop()
             self._clock.place = "after a step"
-            if self._clock.evaluation_owed:
-                self._evaluate(self._clock.step, may_be_cut=self._clock.shipped_loop)
+            if self._clock.evaluation_owed and self._opened.setup.val:
+                self._validation.evaluate(self._clock.step, may_be_put_off=self._clock.shipped_loop)
         if self._saver.is_asked:
             with self._logbook.speed.paused():
                 self._saver.between_steps()
+
+    @property
+    def batches(self) -> Iterator[tuple[Iterator[tuple[int, Any]], int]]:
+        """`next` gives this process's (index in the global batch, micro-batch) pairs, and the global batch's count."""
+        return iter(self._next_batch, None)
 
     def _next_batch(self) -> tuple[Iterator[tuple[int, Any]], int]:
         if self._clock.place != "in a step":
@@ -167,44 +173,19 @@ class Run:
 
     def evaluate(self, step: int) -> dict[str, float]:
         """Score the validation data, log the figures, and return them by tag."""
-        return self._evaluate(step, may_be_cut=called_by_the_shipped_loop())
-
-    def _evaluate(self, step: int, may_be_cut: bool) -> dict[str, float]:
-        clock = self._clock
         if not self._opened.setup.val:
             return {}
-        self._ledger.settle()
-        with self._logbook.speed.paused():
-            result = self._evaluator.evaluate(clock.agree_on_stop if may_be_cut else lambda: False)
-        clock.agree_on_stop()
-        if result is None:
-            clock.evaluation_owed = True
-            return {}
-        # Lines before the loop run again on a resume, and so would count an evaluation twice.
-        if clock.place != "before the loop" or clock.step == 0:
-            clock.evaluation_owed = False
-            self._logbook.log(step, {**result.scores, **result.previews})
-            clock.wants_save |= self._evaluator.best.update(step, result.scores)
-        return result.scores
+        return self._validation.evaluate(step, may_be_put_off=called_by_the_shipped_loop())
 
     def save(self, step: int) -> None:
         """Ask for a checkpoint of this step. It also holds whatever the loop does up to its next `continues`."""
         if not self._opened.finished:
             with self._logbook.speed.paused():
-                self._settle()
                 self._saver.request()
-
-    def _settle(self) -> None:
-        """Nothing is saved before the steps so far are known to be sound."""
-        self._ledger.settle()
-        if self._clock.step == self.config.steps:
-            self._ledger.refuse_if_nothing_was_learnt(self._clock.step)
-        self._watch.look_at_the_models()
 
     def finish(self, step: int) -> Result:
         """Write `model/`, and leave the task's model with the same weights."""
         if not self._opened.finished:
-            self._settle()
             with self._saver.final_state() as last:
                 self._logbook.end()
                 write_final_model(self._opened, self._learners, last, step, self._evaluator.best)

@@ -24,6 +24,7 @@ from trainer.run.folder import RunFolder
 from trainer.run.opening import Opened
 from trainer.run.state import RunState
 from trainer.training.best import Best
+from trainer.training.watch import Watch
 
 
 def checkpoint_to_resume(folder: RunFolder, config: Config, ranks: Ranks) -> Checkpoint | None:
@@ -42,10 +43,10 @@ def checkpoint_to_resume(folder: RunFolder, config: Config, ranks: Ranks) -> Che
 
 
 class Saver:
-    def __init__(self, opened: Opened, clock: Clock, state: RunState, best: Best) -> None:
+    def __init__(self, opened: Opened, clock: Clock, state: RunState, best: Best, watch: Watch, channel: Ranks) -> None:
         self._folder, self._config, self._ranks = opened.folder, opened.setup.config, opened.ranks
-        self._clock, self._state, self._best = clock, state, best
-        self._writer = Writer(opened.folder.checkpoints)
+        self._clock, self._state, self._best, self._watch = clock, state, best, watch
+        self._writer = Writer(opened.folder.checkpoints, channel)
         self._saved_step = 0
         self.is_asked = self._provisional = self._warned = False
 
@@ -79,6 +80,7 @@ class Saver:
 
     def request(self) -> None:
         clock = self._clock
+        self._watch.before_a_checkpoint(clock.step)
         clock.saved()
         self.is_asked |= clock.place == "in a step" or clock.step != self._saved_step
         if self.is_asked and clock.place == "top of a step" and not self._warned:
@@ -108,6 +110,7 @@ class Saver:
             self._writer.wait()
 
     def save_and_wait(self) -> None:
+        self._watch.before_a_checkpoint(self._clock.step)
         self.is_asked |= self._clock.step != self._saved_step
         self.between_steps(wait=True)
 

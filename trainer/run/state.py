@@ -19,7 +19,7 @@ from trainer.run.opening import Opened
 from trainer.seeding import global_state, set_global_state
 from trainer.training.learner import Learner, refuse_other_names
 from trainer.training.learners import Learners
-from trainer.training.schedulers import is_scheduler
+from trainer.training.schedulers import is_scheduler, saved_state
 
 
 class RunState:
@@ -54,7 +54,7 @@ class RunState:
         finite = {name for name in pieces if name.startswith(("optimizer/", "optimizers/"))}
         finite |= {f"{learner.prefix}model/{name}" for learner in learners.all for name in learner.backend.trained}
         for kind, objects in (("parts", self._parts), ("extras", learners.extras)):
-            state[kind] = {name: tree.encode(_state_of(o), f"{kind}/{name}", tensors) for name, o in objects.items()}
+            state[kind] = {name: tree.encode(saved_state(o), f"{kind}/{name}", tensors) for name, o in objects.items()}
         exported = (name for name, extra in learners.extras.items() if _is_a_model(extra, f"extras/{name}/", tensors))
         state["exported"] = sorted(learners.models_by_name.union(exported))
 
@@ -103,13 +103,6 @@ class RunState:
             learner.set_switches(state)
         if self._generators:
             set_global_state(self._generators, self._opened.accelerator.device)
-
-
-def _state_of(holder: Any) -> Any:
-    state = holder.state_dict()
-    if is_scheduler(holder):  # its functions are code, which the loop brings again
-        return {name: value for name, value in state.items() if not callable(value)}
-    return state
 
 
 def _is_a_model(extra: Any, path: str, tensors: dict[str, Tensor]) -> bool:

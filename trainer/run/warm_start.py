@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from trainer.backends.naming import state_dict_names
 from trainer.checkpoint.export import SUMMARY, checkpoint_weights, read_model
 from trainer.checkpoint.manifest import MANIFEST, find_damage, list_checkpoints
 from trainer.checkpoint.reader import Checkpoint
@@ -39,16 +40,21 @@ def warm_start(task: Task, path: Path) -> None:
     """Only the last layer may differ, in its number of outputs: new classes get a new head."""
     model, new_head = task.model, isinstance(task, RecipeTask) and task.new_head
     weights, ours = weights_at(path), model.state_dict()
-    needed = {name for name, p in model.named_parameters() if task.save_frozen or p.requires_grad}
+    # By the state dict's names, which a wrapper may have changed. A tied parameter goes by its first.
+    listed = reversed(model.state_dict(keep_vars=True).items())
+    parameters = {p: name for name, p in listed if isinstance(p, nn.Parameter)}
+    needed = {name for p, name in parameters.items() if task.save_frozen or p.requires_grad}
     refuse_other_names(needed | (weights.keys() & ours.keys()), weights, f"--init-from {path}")
-    left_out = dict(model.named_parameters()).keys() - needed
-    head = list(dict(model.named_parameters()))[-1].rpartition(".")[0]
-    buffers = dict(model.named_buffers())
+    left_out = set(parameters.values()) - needed
+    head = parameters[list(model.parameters())[-1]].rpartition(".")[0]
+    buffers, own = dict(model.named_buffers()), state_dict_names(model).own_entries
     # What is not copied in place goes through the modules' own loading, which may resize a buffer.
     rest = {
         name: value
         for name, value in weights.items()
-        if name.endswith("_extra_state") or (name in buffers and (value.is_sparse or value.shape != ours[name].shape))
+        if name.endswith("_extra_state")
+        or name in own
+        or (name in buffers and (value.is_sparse or value.shape != ours[name].shape))
     }
     for name, value in weights.items():
         if name in rest:

@@ -25,7 +25,6 @@ class Best:
 
     def update(self, step: int, figures: Mapping[str, float]) -> bool:
         """Whether this is a new best."""
-        self.require_among(figures)
         if (score := self._sign * figures[self._tag]) < self._score:
             self.step, self._score, self._evaluations_since = step, score, 0
             return True

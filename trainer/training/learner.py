@@ -99,6 +99,7 @@ class Learner:
             "unlisted": backend.unlisted,
             "module_state": tree.encode(extra, f"{self.prefix}module_state", tensors),
             "sparse_buffers": tree.encode(sparse, f"{self.prefix}sparse_buffers", tensors),
+            "own_entries": tree.encode(self._own_entries(), f"{self.prefix}own_entries", tensors),
             "reshaped_buffers": [
                 name for name, piece in weights.items() if piece.shape != self._first_shapes.get(name)
             ],
@@ -126,7 +127,16 @@ class Learner:
             self._set_buffer(name, buffer)
         for name, extra in checkpoint.decode(state["module_state"]).items():
             backend.model.get_submodule(name).set_extra_state(extra)
+        self._set_own_entries(checkpoint.decode(state.get("own_entries", {})))
         self.set_switches(state)
+
+    def _own_entries(self) -> dict[str, Any]:
+        whole = self.backend.model.state_dict() if self.backend.own_entries else {}
+        return {key: whole[key] for key in self.backend.own_entries}
+
+    def _set_own_entries(self, entries: dict[str, Any]) -> None:
+        if entries:
+            self.backend.model.load_state_dict(self.backend.model.state_dict() | entries)
 
     def _load_gradient(self, checkpoint: Checkpoint, name: str) -> None:
         if not self.backend.keeps_gradients:
@@ -144,8 +154,10 @@ class Learner:
         """From a state dict of the plain model, or a part of one, as an adapter's file is."""
         backend = self.backend
         whole = {backend.aliases.get(key, key): value for key, value in whole.items()}
-        for name, place in saved_buffers(backend.model).items():
-            if name in whole and (whole[name].is_sparse or whole[name].shape != getattr(*place).shape):
+        shapes = {name: piece.shape for name, piece in backend.weights().items()}
+        self._set_own_entries({key: whole[key] for key in backend.own_entries if key in whole})
+        for name in whole.keys() - backend.parameters.keys() - set(backend.own_entries):
+            if not name.endswith("_extra_state") and whole[name].shape != shapes.get(name):
                 self._set_buffer(name, whole[name])
         for name, piece in self.weights().items():
             if name in whole:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.backends.buffers import held_still
+from trainer.backends.deepspeed import ONE_OPTIMIZER
 from trainer.backends.models import Models, follow_replacements, plain_optimizer
 from trainer.backends.private import replaced
 from trainer.backends.ranks import Ranks
+from trainer.checkpoint import tree
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
 from trainer.errors import InputError
@@ -21,6 +23,7 @@ from trainer.training.frozen import FrozenModels
 from trainer.training.learner import Learner
 from trainer.training.optim import take_up
 from trainer.training.optimizer_state import OptimizerState
+from trainer.training.schedulers import saved_state
 
 
 class Learners:
@@ -40,6 +43,8 @@ class Learners:
 
     def close(self) -> None:
         self._patches.close()
+        for learner in self.all:
+            learner.optimizers.clear()  # a cycle would keep their state on the device until Python collects it
 
     @property
     def first(self) -> Learner:
@@ -78,6 +83,7 @@ class Learners:
                 f"a resume would start the loop's {type(plain_optimizer(given)).__name__} anew. Add it and its model "
                 "to run.restore, as in critic=critic, critic_optimizer=other"
             )
+        self._refuse_copies()
         self.models.start([state.given for state in self.optimizers], shares_scale=not self.is_alone)
 
     def _backend_for(self, name: str, module: nn.Module, optimizers: list[Any]) -> Any:
@@ -102,7 +108,8 @@ class Learners:
         if any(
             not learner.backend.keeps_gradients and learner.backend.is_trained_by(optimizer) for learner in self.all
         ):
-            self._refuse_beside_deepspeed(name, optimizer)
+            if optimizer not in map(plain_optimizer, self.models.optimizers):
+                raise InputError(ONE_OPTIMIZER)
             return
         known, holder = self._parameters(), nn.Module()
         loose = [
@@ -112,12 +119,13 @@ class Learners:
             holder._parameters.update({str(number): parameter for number, parameter in enumerate(loose)})
             self.all.append(Learner(f"{name}.parameters", self.models.take_as_it_is(holder)))
 
-    def _refuse_beside_deepspeed(self, name: str, optimizer: Any) -> None:
-        if optimizer not in map(plain_optimizer, self.models.optimizers):
-            raise InputError(
-                f"{name} is a second optimizer for a model, which under DeepSpeed would never get a gradient. Use one "
-                "optimizer with several groups, or accelerate_configs/fsdp.yaml"
-            )
+    def _refuse_copies(self) -> None:
+        for name, extra in self.extras.items():
+            tree.encode(saved_state(extra), name, tensors := dict[str, Tensor]())
+            self.first.backend.refuse_a_copy(name, [tuple(tensor.shape) for tensor in tensors.values()])
+        for learner in self.all[1:]:
+            if not learner.optimizers:
+                self.first.backend.refuse_a_copy(learner.name, list(learner.backend.shapes.values()))
 
     def start_averages(self, checkpoint: Checkpoint | None) -> None:
         for learner in self.all if self._config.ema else ():

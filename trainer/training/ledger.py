@@ -79,7 +79,7 @@ class Ledger:
                 if not math.isfinite(loss + buffers):
                     flaw = "loss" if buffers == 0 else "loss or a buffer"
                 elif math.isfinite(norm):
-                    kept.append(Totals({verdict.norm_name: norm}, {verdict.norm_name: self._ranks.size}))
+                    kept.append(Totals({verdict.norm_name: norm / self._ranks.size}, {verdict.norm_name: 1}))
                 elif self._loss_scale > 1:  # fp16 is still finding its scale
                     overflowed = True
                 else:

@@ -15,6 +15,13 @@ def is_scheduler(thing: Any) -> bool:
     return isinstance(thing, LRScheduler | AcceleratedScheduler)
 
 
+def saved_state(holder: Any) -> Any:
+    state = holder.state_dict()
+    if is_scheduler(holder):  # its functions are code, which the loop brings again
+        return {name: value for name, value in state.items() if not callable(value)}
+    return state
+
+
 def refuse_changed_rate(extras: dict[str, Any], changed_flags: set[str]) -> None:
     for name in (name for name, extra in extras.items() if is_scheduler(extra)):
         if "--lr" in changed_flags:

@@ -1,0 +1,47 @@
+"""An evaluation's place in the run: it is logged and counted once, and a stop may put it off until the resume."""
+
+from trainer.errors import InputError
+from trainer.run.clock import Clock
+from trainer.run.logbook import Logbook
+from trainer.run.saving import Saver
+from trainer.training.evaluation import Evaluator
+from trainer.training.ledger import Ledger
+
+
+class Validation:
+    def __init__(self, evaluator: Evaluator, clock: Clock, ledger: Ledger, logbook: Logbook, saver: Saver) -> None:
+        self._evaluator, self._clock, self._ledger, self._logbook, self._saver = (
+            evaluator,
+            clock,
+            ledger,
+            logbook,
+            saver,
+        )
+
+    def evaluate(self, step: int, may_be_put_off: bool) -> dict[str, float]:
+        clock = self._clock
+        self._ledger.settle()
+        with self._logbook.speed.paused():
+            result = self._evaluator.evaluate(clock.agree_on_stop if may_be_put_off else lambda: False)
+        clock.agree_on_stop()
+        if result is None:
+            clock.evaluation_owed = True
+            return {}
+        # Lines before the loop run again on a resume, and so would count an evaluation twice.
+        if clock.place != "before the loop" or clock.step == 0:
+            self._require_the_monitor(result.scores, may_be_put_off)
+            clock.evaluation_owed = False
+            self._logbook.log(step, {**result.scores, **result.previews})
+            clock.wants_save |= self._evaluator.best.update(step, result.scores)
+        return result.scores
+
+    def _require_the_monitor(self, scores: dict[str, float], may_be_put_off: bool) -> None:
+        """The names of a task's metrics are known only now. The steps so far are kept where that is possible."""
+        try:
+            self._evaluator.best.require_among(scores)
+        except InputError as error:
+            if not may_be_put_off:
+                raise
+            self._clock.evaluation_owed = True
+            self._saver.save_and_wait()
+            raise InputError(f"{error} This step is saved: go on with another --monitor and --allow-change") from None
