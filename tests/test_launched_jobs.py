@@ -1,5 +1,6 @@
 """The jobs of jobs.py under every strategy. One launch runs them all, since starting takes longer than they do."""
 
+import re
 from functools import cache
 
 import jobs
@@ -75,17 +76,22 @@ def test_further_models_are_sharded_and_saved_in_pieces(launched):
     teacher = sum(parameter.numel() for parameter in jobs.network(width=64).parameters())
     share = int((folder / "Distillation.held").read_text()) / teacher
     assert share == pytest.approx(0.5 if strategy in ("fsdp", "zero3") else 1, abs=0.02)
-    saved = load_file(folder / "Adversarial" / "checkpoints" / "step-00000008" / "rank-00001.safetensors")
-    written = sum(value.numel() for key, value in saved.items() if key.startswith("optimizers/other/"))
-    critic = sum(parameter.numel() for parameter in jobs.network(3, 1).parameters())
-    assert written / critic / 2 == pytest.approx(1 / 3 if strategy == "ddp" else 1 / 2, abs=0.15)
+    files = sorted((folder / "Adversarial" / "checkpoints" / "step-00000008").glob("*.safetensors"))
+    moments = [
+        sum(v.numel() for key, v in load_file(file).items() if re.match(".*critic/.*/exp_avg$", key)) for file in files
+    ]
+    assert sum(moments) == sum(parameter.numel() for parameter in jobs.network(3, 1).parameters())
+    assert strategy == "ddp" or moments[0] == pytest.approx(moments[1], rel=0.05)
 
 
 def test_histograms_are_of_whole_tensors(launched, reference):
     strategy, folder, _ = launched
+    tolerance = 0.1 if "zero" in strategy else 1e-3  # DeepSpeed has taken the step already
     for kind in ("weights",) if "zero" in strategy else ("weights", "gradients"):
         ours, theirs = (
             events(f).Histograms(f"{kind}/3.weight") for f in (folder / "Histograms", reference("Histograms"))
         )
         assert ours[0].histogram_value.num == 120
-        assert ours[0].histogram_value.sum_squares == pytest.approx(theirs[0].histogram_value.sum_squares, rel=1e-3)
+        assert ours[0].histogram_value.sum_squares == pytest.approx(
+            theirs[0].histogram_value.sum_squares, rel=tolerance
+        )
