@@ -310,6 +310,28 @@ class Unfreezing(Job):
             model[3].requires_grad_(False)
 
 
+class LateEncoder(Joint):
+    """The second model is frozen when it is prepared, and its optimizer has state from the start."""
+
+    def critic_optimizer(self, critic):
+        return torch.optim.Adagrad(critic.requires_grad_(False).parameters(), 0.02, initial_accumulator_value=0.1)
+
+    def top(self):
+        self.critic.requires_grad_(self.step >= 2)
+
+
+class Clamping(Job):
+    """It assigns to `data`, right after a forward pass that no backward pass follows."""
+
+    def bottom(self):
+        self.model.eval()
+        with torch.no_grad():
+            self.model(torch.ones(2, 6))
+        self.model.train()
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.clamp(-0.2, 0.2)
+
+
 class Plateau(Job):
     sets_the_rate = False
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import toy
-from harness import assert_identical, checkpoints, curve, events, launcher, run, weights
+from harness import assert_identical, checkpoints, curve, events, launcher, rewound, run, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jobs import Crash, Job, JobConfig
@@ -302,3 +302,39 @@ def test_tensors_are_logged_as_histograms_and_figures_as_images(tmp_path):
     assert board.Images("figure")[0].width == 100 and not plt.get_fignums()
     for kind in ("weights", "gradients"):
         assert [(event.step, event.histogram_value.num) for event in board.Histograms(f"{kind}/3.weight")] == [(4, 120)]
+
+
+def test_only_a_steps_first_evaluation_is_logged_and_counted(tmp_path):
+    class Twice(jobs.OwnAverage):
+        def evaluate(self):
+            live = self.run.evaluate(self.step)
+            self.swap()
+            assert self.run.evaluate(self.step) != live
+            self.swap()
+
+        def after_the_loop(self):
+            pass
+
+    for name, job in (("twice", Twice), ("once", Job)):
+        job().train(JobConfig(out=tmp_path / name, patience=1))
+    assert curve(tmp_path / "twice", "val/loss") == curve(tmp_path / "once", "val/loss")
+
+
+@pytest.mark.parametrize("scheduler", ["LambdaLR(o, lambda step: 0.8**step)", "OneCycleLR(o, [0.02, 0.02], 9)"])
+def test_a_group_added_later_follows_the_scheduler_at_its_own_ratio(scheduler, tmp_path):
+    class Scheduled(jobs.Unfreezing):
+        sets_the_rate = False
+
+        def prepare(self):
+            super().prepare()
+            self.scheduler = eval(scheduler, vars(lr_scheduler) | {"o": self.optimizer})
+            return {"scheduler": self.scheduler}
+
+        def bottom(self):
+            self.scheduler.step()
+            super().bottom()
+
+    (job := Scheduled()).train(JobConfig(out=tmp_path / "a"))
+    assert job.optimizer.param_groups[2]["lr"] == pytest.approx(0.2 * job.optimizer.param_groups[0]["lr"])
+    Scheduled().train(JobConfig(out=rewound(tmp_path / "a", tmp_path / "b", 6)))
+    assert_identical(tmp_path / "b", tmp_path / "a")

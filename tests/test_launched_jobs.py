@@ -21,6 +21,8 @@ _DEEPSPEED_REFUSES = {
     "Unfreezing": "2.linear.weight, 2.norm.bias, 2.norm.weight became trainable",
     "InputGradient": "a loss that takes gradients itself",
     "Sparse": "sparse gradient",
+    "LateEncoder": "DeepSpeed settles what it trains",
+    "Clamping": "the loop has changed",
 }
 REFUSED = {
     "ddp": {},

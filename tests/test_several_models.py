@@ -12,6 +12,7 @@ from jobs import JobConfig
 
 import trainer
 from trainer import InputError, Stopped
+from trainer.tools.replay import replay
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
@@ -180,3 +181,53 @@ def test_a_loop_with_other_names_and_an_unnamed_guard_are_refused(tmp_path):
         jobs.Job().train(JobConfig(out=tmp_path / "a"))
     with pytest.raises(InputError, match=r"Name it in run\.restore"):
         Unnamed().train(JobConfig(out=tmp_path / "b"))
+
+
+def test_a_step_that_one_optimizer_skips_is_named_and_the_others_figures_stay(tmp_path, capsys):
+    class Spoilt(jobs.Adversarial):
+        def critic_loss(self, batch):
+            return {"critic_loss": super().critic_loss(batch)["critic_loss"] * (math.nan if self.step == 1 else 1)}
+
+    Spoilt().train(JobConfig(out=tmp_path, steps=3))
+    assert "step 2 was skipped by other: its loss" in capsys.readouterr().err
+    assert (len(curve(tmp_path)), len(curve(tmp_path, "train/critic_loss"))) == (3, 2)
+
+
+def test_a_critic_that_draws_batches_of_its_own_has_their_divisor(tmp_path):
+    class Thrice(jobs.Adversarial):
+        def critic_loss(self, batch):
+            return super().critic_loss(batch) | {"critic_one": len(batch[0])}
+
+        def generator_loss(self, batch):
+            return super().generator_loss(batch) | {"one": len(batch[0])}
+
+        def learn(self, micro_batches):
+            for _ in range(2):
+                self.passes(micro_batches, self.critic_loss, self.critic)
+                self.run.guard(self.clip(self.critic), self.other)
+                micro_batches = list(next(self.run.batches)[0])
+            super().learn(micro_batches)
+
+    metrics = (job := Thrice()).train(config := JobConfig(out=tmp_path, steps=2, ema=0.5)).metrics
+    assert metrics["train/critic_one"] == metrics["train/one"] == 1
+    with pytest.raises(InputError, match="drew 108 examples in 2 steps"):
+        replay(job.build, config, 2)
+
+
+def test_a_prepared_model_that_changes_and_is_not_named_gets_a_warning(tmp_path, capsys):
+    class Unnamed(jobs.OwnAverage):
+        def prepare(self):
+            return super().prepare() and {}
+
+    Unnamed().train(JobConfig(out=tmp_path))
+    assert capsys.readouterr().err.count("would lose the loop's changes to its Sequential") == 1
+
+
+def test_init_from_brings_the_further_models_too(tmp_path):
+    class Resting(jobs.Joint):
+        def critic_optimizer(self, critic):
+            return torch.optim.SGD(critic.parameters(), 0)
+
+    jobs.Joint().train(JobConfig(out=tmp_path / "a", steps=2))
+    Resting().train(JobConfig(out=tmp_path / "b", steps=1, init_from=tmp_path / "a"))
+    assert torch.equal(*(other_models(tmp_path / name)["critic"]["0.weight"] for name in "ab"))

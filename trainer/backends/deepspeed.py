@@ -126,6 +126,8 @@ class DeepSpeedBackend(Backend):
         if len(optimizers) > 1:
             raise InputError(ONE_OPTIMIZER)
         own = set(given.parameters())
+        if not any(parameter.requires_grad for parameter in own):
+            raise InputError(f"{kind} has an optimizer and is frozen. {SETTLED}")
         if not all(own.issuperset(group["params"]) for group in optimizers[0].param_groups):
             raise InputError(
                 f"under DeepSpeed the optimizer of {kind} cannot hold parameters of anything else. Give each model "
@@ -164,10 +166,11 @@ class DeepSpeedBackend(Backend):
             raise InputError(f"{listing(names, 3)} was frozen during the run. {SETTLED}")
 
     def refuse_outside_changes(self) -> None:
-        for name in self._stretches if self._stage < 3 else ():
+        """ZeRO-3 keeps only its small parameters whole, so only those can show it."""
+        for name in self._stretches:
             own, live = self._weight(name), self.parameters[name].detach().reshape(-1)
             stretch = live[own.start or 0 :][: own.data.numel()]
-            if not torch.allclose(stretch, own.data.to(live.dtype), rtol=0, atol=0, equal_nan=True):
+            if len(live) and not torch.allclose(stretch, own.data.to(live.dtype), rtol=0, atol=0, equal_nan=True):
                 raise InputError(
                     f"the loop has changed {name}, and DeepSpeed trains and saves its own copy of the weights. Use "
                     "accelerate_configs/fsdp.yaml or ddp.yaml"

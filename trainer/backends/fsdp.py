@@ -14,7 +14,7 @@ from torch import nn
 
 from trainer.backends.blocks import refuse_sparse, repeated_blocks
 from trainer.backends.launcher import env_flag
-from trainer.backends.private import gathered, replaced, settle_gradient_types
+from trainer.backends.private import assignable_shards, gathered, replaced, settle_gradient_types
 from trainer.backends.replicated import Backend
 from trainer.config import Config
 from trainer.errors import InputError
@@ -47,6 +47,7 @@ def make_plugin() -> FullyShardedDataParallelPlugin:
 
 class FSDPBackend(Backend):
     sharded = True
+    _is_evaluating = False
 
     def adapt(self, config: Config, is_first: bool) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -65,6 +66,8 @@ class FSDPBackend(Backend):
             plugin.mixed_precision_policy = MixedPrecisionPolicy(policy.param_dtype, reduce_dtype=torch.float32)
         # A compiled root would trace FSDP's hooks; compiled blocks stay between them.
         accelerator.state.dynamo_plugin.use_regional_compilation = True
+        if is_first:
+            self._patches.enter_context(assignable_shards())
         refuse_sparse(self.model, "FSDP")
         for name, parameter in self.parameters.items():
             if parameter.ndim == 0:
@@ -89,6 +92,12 @@ class FSDPBackend(Backend):
         self._units: list[Any] = [module for module in prepared.modules() if hasattr(module, "reshard")]
         if not self._units:
             raise InputError("FSDP was asked for, but no parameter is sharded. Use accelerate_configs/fsdp.yaml")
+        self._patches.callback(self.model.register_forward_hook(self._after_forward).remove)
+
+    def _after_forward(self, *_: Any) -> None:
+        """With no backward pass to follow, whole copies would stay, and the loop's edits would go into those."""
+        if not self._is_evaluating and not (torch.is_grad_enabled() and self.trained):
+            self.release()
 
     def _include_trainable(self) -> None:
         self.release()
@@ -111,7 +120,7 @@ class FSDPBackend(Backend):
     @contextmanager
     def evaluating(self, alone: bool) -> Iterator[nn.Module]:
         # The root is gathered in any case: `generate` calls layers of it without passing through its forward.
-        with gathered(self._units, len(self._units) if alone else 1):
+        with gathered(self._units, len(self._units) if alone else 1), replaced(self, "_is_evaluating", True):
             yield self.prepared
         self.release()
 

@@ -23,9 +23,10 @@ from trainer.backends.deepspeed import ONE_OPTIMIZER, DeepSpeedBackend
 from trainer.backends.deepspeed_engines import Engines
 from trainer.backends.fsdp import FSDPBackend
 from trainer.backends.gradients import SharedScale, average_over_processes, clip_any
+from trainer.backends.piece import Piece
 from trainer.backends.private import replaced
 from trainer.backends.ranks import Ranks
-from trainer.backends.replicated import Backend
+from trainer.backends.replicated import Backend, is_like
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import warn
@@ -40,7 +41,8 @@ class Models:
         """Those that were prepared."""
         self.shared_scale: SharedScale | None = None
         self._prepared: set[Backend] = set()
-        self._unprepared: list[Tensor] = []
+        self._unwrapped: list[Backend] = []
+        """Replicated models that DDP does not hold: unprepared ones, and those that were frozen when prepared."""
         self._engines = Engines()
         self._accumulating: tuple[Any, ...] = ()
         self._micro_batches: Counter[int] = Counter()
@@ -78,7 +80,7 @@ class Models:
         self.backends.append(backend := Backend(self.accelerator, extract_model_from_parallel(module), self._ranks))
         backend.attach(module)
         if self._ranks.size > 1 and not getattr(module, "_is_accelerate_prepared", False):
-            self._unprepared += backend.parameters.values()
+            self._unwrapped.append(backend)
         return backend
 
     def attach_first(self, model: nn.Module) -> None:
@@ -110,6 +112,8 @@ class Models:
                     raise InputError(ONE_OPTIMIZER)
                 results |= zip(map(id, own), backend.prepare(module, own), strict=False)
                 self._prepared.add(backend)
+                if self.strategy == "DDP" and not backend.trained:
+                    self._unwrapped.append(backend)
                 if isinstance(backend, DeepSpeedBackend) and own:
                     self._engines.add(backend)
             results[id(module)] = backend.prepared
@@ -146,8 +150,9 @@ class Models:
             self._engines.backward(loss, trained, self.accelerator.sync_gradients, **options)
         else:
             Accelerator.backward(self.accelerator, loss, **options)
-        if self._unprepared and self.accelerator.sync_gradients:
-            average_over_processes(self._unprepared, self._ranks)
+        for backend in self._unwrapped if self.accelerator.sync_gradients else ():
+            if backend.trained:
+                average_over_processes([backend.parameters[name] for name in sorted(backend.trained)], self._ranks)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -180,3 +185,9 @@ def follow_replacements(optimizer: Any) -> None:
     """FSDP replaces a model's parameters with their shards."""
     for group in optimizer.param_groups:
         group["params"][:] = [getattr(parameter, "replaced_by", parameter) for parameter in group["params"]]
+    for old in [key for key in optimizer.state if hasattr(key, "replaced_by")]:  # Adagrad makes its state at once
+        state = optimizer.state[old.replaced_by] = optimizer.state.pop(old)
+        for key, value in state.items():
+            if is_like(value, old):
+                state[key] = torch.zeros_like(old.replaced_by, dtype=value.dtype)
+                Piece.of(state[key]).fill_from(value)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as torch_optimizers
 
@@ -51,6 +52,26 @@ def gathered(units: list[Any], staying: int) -> Iterator[None]:
                 group.post_forward_mesh_info = None
             unit.unshard()
         yield
+
+
+@contextmanager
+def assignable_shards() -> Iterator[None]:
+    """`parameter.data = ...` on a sharded parameter is lost without a word. This makes it a copy into the shard."""
+    from torch.distributed.tensor import DTensor
+
+    usual: Any = Tensor.data
+
+    def assign(tensor: Any, value: Any) -> None:
+        if isinstance(tensor, nn.Parameter) and (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
+            tensor.detach().copy_(value.detach())
+        else:
+            usual.__set__(tensor, value)
+
+    DTensor.data = property(usual.__get__, assign)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del DTensor.data
 
 
 def before_engine_backward(engine: Any, look: Callable[[], None]) -> None:

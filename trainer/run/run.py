@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
@@ -20,6 +21,7 @@ from trainer.run.opening import open_run
 from trainer.run.saving import Saver
 from trainer.run.state import RunState
 from trainer.run.validation import Validation
+from trainer.run.warm_start import warm_start_others
 from trainer.seeding import derive, seed_globals
 from trainer.task import Build, Result, Task
 from trainer.training.evaluation import Evaluator
@@ -54,9 +56,8 @@ class Run:
             self._logbook = enter(closing(Logbook(opened, learners, self._ledger, self._data)))
             parts = {"data": self._data, "ledger": self._ledger, "best": self._evaluator.best}
             self._state = RunState(opened, self._clock, learners, self._logbook, parts)
-            self._saver = enter(
-                Saver(opened, self._clock, self._state, self._evaluator.best, self._watch, enter(Ranks()))
-            )
+            channel = enter(Ranks())  # for the thread that writes
+            self._saver = enter(Saver(opened, self._clock, self._state, self._evaluator.best, self._watch, channel))
             self._validation = Validation(self._evaluator, self._clock, self._ledger, self._logbook, self._saver)
         except BaseException as error:
             clear_up(self._cleanup, config, error)
@@ -81,7 +82,10 @@ class Run:
             return clock.step
         refuse_changed_rate(self._learners.extras, {change["setting"] for change in opened.changes})
         checkpoint = self._saver.resume()
+        if checkpoint is None and self.config.init_from is not None:
+            warm_start_others(self._learners, Path(self.config.init_from))
         self._learners.start_averages(checkpoint)
+        self._watch.start()
         self._logbook.begin(checkpoint)
         clock.start(shipped_loop=called_by_the_shipped_loop())
         return clock.step
@@ -105,6 +109,9 @@ class Run:
             self._clock.place = "after a step"
             if self._clock.evaluation_owed and self._opened.setup.val:
                 self._validation.evaluate(self._clock.step, may_be_put_off=self._clock.shipped_loop)
+        self._learners.release()
+        if self._clock.steps_since_start == 1 and self._clock.place == "after a step":
+            self._watch.after_the_first_step(self._clock.shipped_loop)
         if self._saver.is_asked:
             with self._logbook.speed.paused():
                 self._saver.between_steps()
@@ -120,7 +127,9 @@ class Run:
             self._clock.place = "in a step"
             self._learners.begin_step()
         phases.enter("data")
-        return next(self._data)
+        micro_batches, count = next(self._data)
+        self._guard.note_batch(count)
+        return micro_batches, count
 
     def seed(self, step: int, index: int) -> None:
         """Seed torch, NumPy and `random` for the micro-batch that has this index in the step's global batch."""
@@ -149,7 +158,6 @@ class Run:
         self._learners.end_step(step)
         self._logbook.end_step(step, count)
         if self._clock.steps_since_start == 1:
-            self._watch.after_the_first_step(self._clock.shipped_loop)
             self._evaluator.expect_monitor_among(entry.names())
         self._saver.end_step()
         return step
@@ -185,7 +193,9 @@ class Run:
 
     def finish(self, step: int) -> Result:
         """Write `model/`, and leave the task's model with the same weights."""
-        if not self._opened.finished:
+        if self._opened.finished:  # the lines after the loop may have changed the weights a second time
+            load_final_model(self._opened, self._learners)
+        else:
             with self._saver.final_state() as last:
                 self._logbook.end()
                 write_final_model(self._opened, self._learners, last, step, self._evaluator.best)

@@ -27,8 +27,8 @@ class Validation:
         if result is None:
             clock.evaluation_owed = True
             return {}
-        # Lines before the loop run again on a resume, and so would count an evaluation twice.
-        if clock.place != "before the loop" or clock.step == 0:
+        # A step counts once, also where the loop scores other weights too, or a resume repeats the lines before it.
+        if step != self._evaluator.best.last_evaluated and (clock.place != "before the loop" or clock.step == 0):
             self._require_the_monitor(result.scores, may_be_put_off)
             clock.evaluation_owed = False
             self._logbook.log(step, {**result.scores, **result.previews})

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.backends.naming import state_dict_names
-from trainer.checkpoint.export import SUMMARY, checkpoint_weights, read_model
+from trainer.checkpoint.export import SUMMARY, checkpoint_others, checkpoint_weights, read_model, read_others
 from trainer.checkpoint.manifest import MANIFEST, find_damage, list_checkpoints
 from trainer.checkpoint.reader import Checkpoint
 from trainer.errors import InputError
@@ -14,6 +14,7 @@ from trainer.messages import say
 from trainer.run.folder import RunFolder
 from trainer.task import RecipeTask, Task
 from trainer.training.learner import refuse_other_names
+from trainer.training.learners import Learners
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -22,24 +23,41 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder)
 
 
-def weights_at(path: Path) -> dict[str, Tensor]:
-    """From a run (its model, else its newest checkpoint), a checkpoint, or an exported model."""
+def _stored_at(path: Path) -> Checkpoint | Path:
+    """Of a run (its model, else its newest checkpoint), a checkpoint, or an exported model."""
     run = RunFolder(path)
     if (path / MANIFEST).exists():
-        return checkpoint_weights(open_checkpoint(path))
+        return open_checkpoint(path)
     for folder in (run.model, path):
         if (folder / SUMMARY).exists() or (folder / "model.safetensors").exists():
-            return read_model(folder)
+            return folder
     if checkpoints := list_checkpoints(run.checkpoints):
-        return checkpoint_weights(open_checkpoint(checkpoints[max(checkpoints)]))
+        return open_checkpoint(checkpoints[max(checkpoints)])
     raise InputError(f"{path} holds no trained weights. Give a run folder with a checkpoint, or an exported model")
+
+
+def warm_start_others(learners: Learners, path: Path) -> None:
+    """A further model that trains starts from its namesake there."""
+    wanted = [learner for learner in learners.all if learner.name in learners.models_by_name and learner.optimizers]
+    if not wanted:
+        return
+    stored = _stored_at(path)
+    others = dict(read_others(stored) if isinstance(stored, Path) else checkpoint_others(stored))
+    for learner in wanted:
+        weights = {learner.backend.aliases.get(key, key): value for key, value in others.get(learner.name, {}).items()}
+        if all(name in weights and weights[name].shape == shape for name, shape in learner.backend.shapes.items()):
+            learner.set_weights(weights)
+            say(f"{learner.name} starts from its weights in {path}")
+        else:
+            say(f"{learner.name} starts anew: {path} has no model of that name and shape")
 
 
 @torch.no_grad()
 def warm_start(task: Task, path: Path) -> None:
     """Only the last layer may differ, in its number of outputs: new classes get a new head."""
     model, new_head = task.model, isinstance(task, RecipeTask) and task.new_head
-    weights, ours = weights_at(path), model.state_dict()
+    stored, ours = _stored_at(path), model.state_dict()
+    weights = read_model(stored) if isinstance(stored, Path) else checkpoint_weights(stored)
     # By the state dict's names, which a wrapper may have changed. A tied parameter goes by its first.
     listed = reversed(model.state_dict(keep_vars=True).items())
     parameters = {p: name for name, p in listed if isinstance(p, nn.Parameter)}

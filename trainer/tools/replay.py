@@ -36,6 +36,7 @@ def replay(build: Build, config: Config, step: int) -> None:
     folder.changes(setup.config, setup.fingerprints())  # with other settings it would show other examples
     if not 1 <= step <= (setup.config.steps or 0):
         raise InputError(f"--replay {step} is outside the run, whose steps are 1 to {setup.config.steps}")
+    _refuse_uneven_steps(setup.config.batch_size, folder)
     first, size = _place_of(step, setup.config.batch_size, folder)
     job, skipped = _job_at(first, size, setup, folder), []  # type: ignore[var-annotated]
     with borrowed_globals():
@@ -52,6 +53,16 @@ def replay(build: Build, config: Config, step: int) -> None:
         say(f"\nreplaced by another example: {cause}")
     if all(pictures := [_picture(example) for example in examples]):
         say(f"\nthe images, as the model saw them, are in {_contact_sheet(pictures, step)}")
+
+
+def _refuse_uneven_steps(batch_size: int, folder: RunFolder) -> None:
+    for step, path in list(list_checkpoints(folder.checkpoints).items())[-1:]:
+        drawn = None if find_damage(path) else disk.read_json(path / STATE)["parts"]["data"]["position"]["examples"]
+        if drawn not in (None, _place_of(step + 1, batch_size, folder)[0]):
+            raise InputError(
+                f"this run's loop drew {drawn:,} examples in {step} steps, and --replay can follow only one batch a "
+                "step. Log the examples from the loop"
+            )
 
 
 def _place_of(step: int, batch_size: int, folder: RunFolder) -> tuple[int, int]:

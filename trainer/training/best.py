@@ -17,6 +17,7 @@ class Best:
         self.step: int | None = None
         self._score = math.inf
         self._evaluations_since = 0
+        self.last_evaluated: int | None = None
 
     def require_among(self, tags: Iterable[str]) -> None:
         name, names = self._tag.removeprefix("val/"), [tag.removeprefix("val/") for tag in tags]
@@ -25,6 +26,7 @@ class Best:
 
     def update(self, step: int, figures: Mapping[str, float]) -> bool:
         """Whether this is a new best."""
+        self.last_evaluated = step
         if (score := self._sign * figures[self._tag]) < self._score:
             self.step, self._score, self._evaluations_since = step, score, 0
             return True
@@ -36,8 +38,10 @@ class Best:
         return self._patience is not None and self._evaluations_since >= self._patience
 
     def state_dict(self) -> dict[str, Any]:
-        return {"basis": self._basis, "step": self.step, "score": self._score, "since": self._evaluations_since}
+        best = {"basis": self._basis, "step": self.step, "score": self._score}
+        return best | {"since": self._evaluations_since, "last": self.last_evaluated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last_evaluated = state.get("last")
         if state["basis"] == self._basis:
             self.step, self._score, self._evaluations_since = state["step"], state["score"], state["since"]

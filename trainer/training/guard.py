@@ -32,6 +32,7 @@ class Guard(OwnHook):
         self._learners, self._accelerator = learners, learners.models.accelerator
         self._zero = torch.zeros((), device=self._accelerator.device)
         self._sums = Sums()
+        self._count: int | None = None
         self._verdicts: list[Verdict] = []
         self._bad: Tensor | bool | None = None
         """The verdict under which optimizers are stepping now."""
@@ -43,6 +44,9 @@ class Guard(OwnHook):
 
     def add(self, sums: Mapping[str, Any]) -> None:
         self._sums.add(sums)
+
+    def note_batch(self, count: int) -> None:
+        self._count = (self._count or 0) + count
 
     def begin_micro_batch(self) -> None:
         self._bad = None
@@ -64,8 +68,8 @@ class Guard(OwnHook):
         figures = torch.stack([self._loss_in(judged), norm.reshape(()), reduce(operator.add, flaws or [self._zero])])
         if self._accelerator.num_processes > 1:
             dist.all_reduce(figures)
-        self._verdicts.append(Verdict(sums, figures, "/".join(filter(None, [covered[0].name, "grad_norm"]))))
-        self._sums = Sums()
+        self._verdicts.append(Verdict(sums, figures, covered[0].name or "", self._count))
+        self._sums, self._count = Sums(), None
 
         self._bad = bad = self._is_bad(figures, covered[0])
         for learner in learners.all:
@@ -127,5 +131,5 @@ class Guard(OwnHook):
         entry = Entry(step, count, verdicts, self._learners.first.backend.loss_scale(), known)
         if shared_scale := self._learners.models.shared_scale:
             shared_scale.update(self._bad_in_this_step)
-        self._sums, self._verdicts, self._bad, self._bad_in_this_step = Sums(), [], None, False
+        self._sums, self._count, self._verdicts, self._bad, self._bad_in_this_step = Sums(), None, [], None, False
         return entry

@@ -23,7 +23,9 @@ class Verdict:
     """This process's own, since the call before."""
     figures: Tensor | None = None
     """The loss, the gradient's norm and the buffers' flaw, each added over the processes."""
-    norm_name: str = ""
+    optimizer: str = ""
+    count: int | None = None
+    """Of the batches drawn since the call before, if any were."""
 
 
 @dataclass
@@ -71,24 +73,31 @@ class Ledger:
 
     def _book(self, entry: Entry, totals: list[Totals]) -> None:
         self._loss_scale, account = float(entry.loss_scale), self._account
+        # Where each guard has batches of its own, as a critic that trains more often does, so has its divisor.
+        has_turns = sum(verdict.count is not None for verdict in entry.verdicts) > 1
         kept: list[Totals] = []
-        flaw, overflowed = None, False
+        flaws: dict[str, str] = {}
+        overflowed, count = False, entry.count
         for verdict, sums in zip(entry.verdicts, totals, strict=True):
             if verdict.figures is not None:
                 loss, norm, buffers = verdict.figures.tolist()
-                if not math.isfinite(loss + buffers):
-                    flaw = "loss" if buffers == 0 else "loss or a buffer"
-                elif math.isfinite(norm):
-                    kept.append(Totals({verdict.norm_name: norm / self._ranks.size}, {verdict.norm_name: 1}))
-                elif self._loss_scale > 1:  # fp16 is still finding its scale
+                sound_forward = math.isfinite(loss + buffers)
+                if sound_forward and math.isfinite(norm):
+                    name = f"{verdict.optimizer}/grad_norm" if verdict.optimizer else "grad_norm"
+                    kept.append(Totals({name: norm / self._ranks.size}, {name: 1}))
+                elif sound_forward and self._loss_scale > 1:  # fp16 is still finding its scale
                     overflowed = True
                 else:
-                    flaw = "gradient"
-            kept.append(sums)
-        if flaw:
-            self._skip(entry.step, flaw)
-            return
-        if overflowed:
+                    what = "gradient" if sound_forward else "loss" if buffers == 0 else "loss or a buffer"
+                    flaws[verdict.optimizer] = what
+                    continue
+            count = count if verdict.count is None else verdict.count
+            kept.append(sums.counted(count) if has_turns else sums)
+        if flaws:
+            partly = sum(verdict.figures is not None for verdict in entry.verdicts) > len(flaws)
+            by = f" by {listing([name or 'the first optimizer' for name in flaws])}" if partly else ""
+            self._skip(entry.step, by, next(iter(flaws.values())))
+        elif overflowed:
             self._tally("overflow_steps")
         else:
             account.bad_streak = []
@@ -101,12 +110,12 @@ class Ledger:
         self._account.totals[name] = self._account.totals.get(name, 0) + 1
         return self._account.totals[name]
 
-    def _skip(self, step: int, what: str) -> None:
+    def _skip(self, step: int, by: str, what: str) -> None:
         streak = self._account.bad_streak
         streak.append(step)
         if (skipped := self._tally("skipped_steps")) <= 10:
             further = "; further ones are counted" if skipped == 10 else ""
-            warn(f"step {step} was skipped: its {what} is not finite{further}")
+            warn(f"step {step} was skipped{by}: its {what} is not finite{further}")
         if len(streak) >= self._max_bad_steps:
             raise self._failure()
 
@@ -117,7 +126,7 @@ class Ledger:
     def _failure(self) -> TrainerError:
         streak = self._account.bad_streak
         return TrainerError(
-            f"the loss or gradient was not finite in steps {listing(list(map(str, streak)))}. None of them reached "
+            f"the loss or gradient was not finite in steps {listing(list(map(str, streak)))}. No such update reached "
             f"the weights or a checkpoint. --replay {streak[0]} shows that step's examples; if they are sound, "
             "resume with a lower --lr and --allow-change"
         )

@@ -33,6 +33,8 @@ class OptimizerState:
             for name in learner.backend.parameters
         }
         self._names = {id(backend.parameters[name]): full for full, (backend, name) in self._places.items()}
+        for group in self.plain.param_groups if "lr_scale" in self.plain.param_groups[0] else ():
+            group.setdefault("lr_scale", float(group["lr"]) / config.lr)  # one that was added after make_optimizer
         self._first_groups, self._first_members = self._settings(), self._members()
         self._restored_groups: list[set[int]] = []
 

@@ -1,6 +1,7 @@
 """What can go wrong when an edited loop uses a learning-rate scheduler."""
 
 import gc
+from collections.abc import Iterable
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
@@ -20,6 +21,20 @@ def saved_state(holder: Any) -> Any:
     if is_scheduler(holder):  # its functions are code, which the loop brings again
         return {name: value for name, value in state.items() if not callable(value)}
     return state
+
+
+def follow_added_groups(extras: Iterable[Any]) -> None:
+    """torch's schedulers know only the groups that they were made with. A later one follows the first, at its ratio."""
+    for scheduler in (getattr(extra, "scheduler", extra) for extra in extras if is_scheduler(extra)):
+        follow_added_groups(getattr(scheduler, "_schedulers", ()))
+        first, *later = scheduler.optimizer.param_groups
+        for number, group in enumerate(later, 1):
+            ratio = group.get("lr_scale", 1) / (first.get("lr_scale") or 1)
+            for key in (key for key in first if key not in group and key.endswith(("_lr", "_momentum"))):
+                group[key] = first[key] * ratio if key.endswith("_lr") else first[key]
+            for name in ("base_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums"):
+                if len(values := list(getattr(scheduler, name, []))) == number:
+                    setattr(scheduler, name, [*values, values[0] * ratio if name.endswith("_lrs") else values[0]])
 
 
 def refuse_changed_rate(extras: dict[str, Any], changed_flags: set[str]) -> None:

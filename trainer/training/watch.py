@@ -3,18 +3,31 @@
 import torch
 
 from trainer.backends.ranks import Ranks
+from trainer.backends.replicated import Backend
 from trainer.messages import warn
 from trainer.training.frozen import norms
 from trainer.training.learners import Learners
 from trainer.training.ledger import Ledger
-from trainer.training.schedulers import RateWatch, warn_of_schedulers
+from trainer.training.schedulers import RateWatch, follow_added_groups, warn_of_schedulers
 
 
 class Watch:
     def __init__(self, learners: Learners, ledger: Ledger, steps: int | None, ranks: Ranks) -> None:
         self._learners, self._ledger, self._steps, self._ranks = learners, ledger, steps, ranks
         self._warned: set[str] = set()
-        self.before_the_step = RateWatch(learners.extras).before_the_step
+        self._rates = RateWatch(learners.extras)
+        self._unsaved: dict[Backend, torch.Tensor] = {}
+
+    def start(self) -> None:
+        learners = self._learners
+        known = [*(learner.backend for learner in learners.all), *learners.frozen.backends.values()]
+        self._unsaved = {backend: norms(backend) for backend in learners.models.backends if backend not in known}
+        follow_added_groups(learners.extras.values())
+
+    def before_the_step(self) -> None:
+        if self._learners.extras:
+            follow_added_groups(self._learners.extras.values())
+            self._rates.before_the_step()
 
     def after_the_first_step(self, shipped_loop: bool) -> None:
         self._look_at_the_models()
@@ -31,6 +44,11 @@ class Watch:
     def _look_at_the_models(self) -> None:
         """It waits for the device, so it is done after the first step and for each checkpoint only."""
         self._learners.frozen.refuse_changes()
+        for backend, before in list(self._unsaved.items()):
+            if not torch.equal(norms(backend), before):
+                del self._unsaved[backend]
+                kind = type(backend.model).__name__
+                warn(f"a resume would lose the loop's changes to its {kind}. Name it in run.restore")
         for learner in self._learners.all:
             self._ranks.each(learner.backend.refuse_outside_changes)
         for learner in self._learners.all if self._ranks.size > 1 else ():
