@@ -292,6 +292,19 @@ class TwoOptimizers(Job):
             self.other.zero_grad()
 
 
+class OneOptimizerForTwo(Job):
+    sets_the_rate = False
+
+    def prepare(self):
+        model, head = self.run.task.model, network(3, 3)
+        optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], 0.01)
+        self.model, self.head, self.optimizer = self.accelerator.prepare(model, head, optimizer)
+        return {"head": self.head}
+
+    def loss(self, model, batch):
+        return super().loss(lambda inputs: self.head(model(inputs)), batch)
+
+
 class Unfreezing(Job):
     settings = (("ema", 0.5),)
 
@@ -330,6 +343,13 @@ class Clamping(Job):
         self.model.train()
         for parameter in self.model.parameters():
             parameter.data = parameter.data.clamp(-0.2, 0.2)
+
+
+class Bypassing(Job):
+    """A mistake: it calls the plain model, so DDP never combines the gradients."""
+
+    def loss(self, model, batch):
+        return super().loss(self.run.task.model, batch)
 
 
 class Plateau(Job):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 pytestmark = pytest.mark.slow
 LAUNCHES = {"ddp": ["ddp", "--num_processes", 3], "fsdp": ["fsdp"], "zero2": ["deepspeed_zero2"]}
 LAUNCHES["zero3"] = ["deepspeed_zero3"]
-NAMES = [name for name in jobs.JOBS if name not in ("Job", "SmallAdversarial")]
+NAMES = [name for name in jobs.JOBS if name not in ("Job", "SmallAdversarial", "Bypassing")]
 IN_HALF_PRECISION = {"ddp": ["Adversarial:fp16"], "fsdp": ["Joint:fp16", "Unfreezing:bf16", "Distillation:bf16"]}
 MOVING = ["Adversarial", "Distillation"]
 _DEEPSPEED_REFUSES = {
@@ -22,6 +22,7 @@ _DEEPSPEED_REFUSES = {
     "InputGradient": "a loss that takes gradients itself",
     "Sparse": "sparse gradient",
     "LateEncoder": "DeepSpeed settles what it trains",
+    "OneOptimizerForTwo": "cannot hold parameters of anything else",
     "Clamping": "the loop has changed",
 }
 REFUSED = {
@@ -42,6 +43,7 @@ def reference(tmp_path_factory):
 def launched(request, tmp_path_factory, reference):
     strategy, folder = request.param, tmp_path_factory.mktemp(request.param)
     moved = [rewound(reference(name), folder / f"{name}:on", 4).name for name in MOVING]
+    moved += ["Bypassing:on"] if strategy == "ddp" else []
     output = run(
         *launcher(*LAUNCHES[strategy]), jobs.__file__, folder, *NAMES, *IN_HALF_PRECISION.get(strategy, ()), *moved
     )
@@ -58,11 +60,16 @@ def test_a_job_follows_one_process_and_resumes_bit_for_bit_or_is_refused_by_name
         assert_identical(folder / f"{name}-resumed", folder / name)
 
 
-def test_half_precision_resumes_bit_for_bit_and_only_the_growing_buffer_gets_a_warning(launched):
-    strategy, folder, output = launched
+def test_half_precision_resumes_bit_for_bit(launched):
+    strategy, folder, _ = launched
     for name in IN_HALF_PRECISION.get(strategy, ()):
         assert_identical(folder / f"{name}-resumed", folder / name)
-    assert "differs between the processes" not in output and "anew" not in output
+
+
+def test_only_the_jobs_that_deserve_a_warning_get_one(launched):
+    strategy, _, output = launched
+    assert output.count("the model differs between the processes") == output.count("differs") == (strategy == "ddp")
+    assert "anew" not in output and "would lose" not in output
     assert output.count("changes in each forward pass") == output.count("3.seen changes in each forward pass") > 0
 
 

@@ -136,7 +136,7 @@ def _chosen(words: list[str], choices: dict[str, str | None], program: str, role
         return None
     if not words or words[0] not in choices:
         problem = f"{words[0]} is no {role.lower()}.{suggestion(words[0], choices)}" if words else f"give a {role}"
-        launcher = " A launcher's flags go before the script's name." * bool(words and "_" in words[0])
+        launcher = " A launcher's flags go before the script's name." if words and "_" in words[0] else ""
         raise InputError(f"{problem}{launcher}\n{usage}")
     return words[0]
 

@@ -55,9 +55,8 @@ class Saver:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         """A checkpoint on its way is the best thing to leave behind, unless it waits for a dead rank."""
-        if self.is_asked and (
-            error is None or isinstance(error, SystemExit | Stopped)
-        ):  # it saved, and left on purpose
+        left_on_purpose = error is None or isinstance(error, SystemExit | Stopped)
+        if self.is_asked and left_on_purpose:
             self._write()
         if error is None:
             self._writer.wait()

@@ -31,7 +31,7 @@ class Source:
         self.folder_labels = [located.folder_classes[file] for file in files] if located.folder_classes else None
         self.files = files if config.streaming else [file.downloaded() for file in files]
         self._detected: dict[str, None] = {}
-        self.name = str(files[0]) + f" and {len(files) - 1:,} more" * (len(files) > 1)
+        self.name = f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else str(files[0])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -122,7 +122,7 @@ class Source:
             sample = file.head(SAMPLE_BYTES).decode(encoding, "replace")
         except UnicodeError as error:
             raise InputError(f"{file} is not valid {encoding}: {error}. Give its --encoding") from error
-        span, how = Span(file, encoding), encoding + f", {file.compression}" * bool(file.compression)
+        span, how = Span(file, encoding), f"{encoding}, {file.compression}" if file.compression else encoding
         if kind == "csv":
             given = {"tab": "\t", "\\t": "\t"}.get(config.separator or "", config.separator)
             separator = given or tables.detect_separator(sample)

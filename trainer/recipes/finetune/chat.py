@@ -136,7 +136,7 @@ class ChatEncoder:
         for row in rows:
             if CONTINUES in row:  # a text file: it is cut into full sequences, and ends only where the next begins
                 ids = self.tokenizer(row["text"], add_special_tokens=False, verbose=False)["input_ids"]
-                end = [self.tokenizer.eos_token_id] * (len(running) > 0 and not row[CONTINUES])
+                end = [self.tokenizer.eos_token_id] if len(running) > 0 and not row[CONTINUES] else []
                 running = np.concatenate([running, np.array(end + ids, np.int32)])
                 while len(running) >= self.context:
                     yield np.concatenate([~running[:1], running[1 : self.context]])
@@ -162,7 +162,7 @@ class ChatEncoder:
     def _text(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
         text, end = text_cell(row, self.layout.text or ""), self.tokenizer.eos_token_id
         ids = self.tokenizer(text, verbose=False)["input_ids"] if text else []
-        ids = np.array(ids + [end] * (bool(ids) and ids[-1] != end), np.int32)
+        ids = np.array([*ids, end] if ids and ids[-1] != end else ids, np.int32)
         return ids, np.ones(len(ids), bool)
 
     def _conversation(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
