@@ -159,7 +159,7 @@ def outputs(model, batch):
     return {"wide": torch.ones(len(batch), 3, 25_000)[:, 0]}
 def metrics(found):
     return {"held": (peak() - peaks[0]) / found["wide"].nbytes}
-peaks, data = [], torch.ones(4000, 1)
+peaks, data = [], torch.ones(8000, 1)
 task = trainer.Task(model=torch.nn.Linear(1, 1), train_data=data, val_data=data, outputs=outputs, metrics=metrics,
                     loss=lambda model, batch: {"loss": model(batch).sum()})
 print(json.dumps(trainer.train(task, trainer.Config(steps=1)).metrics))

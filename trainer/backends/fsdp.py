@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -80,7 +80,12 @@ class FSDPBackend(Backend):
         return env_flag("FSDP_ACTIVATION_CHECKPOINTING")
 
     def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
-        with replaced(self.accelerator.state.fsdp_plugin, "transformer_cls_names_to_wrap", self._unit_classes):
+        with ExitStack() as stack:
+            plugin = self.accelerator.state.fsdp_plugin
+            stack.enter_context(replaced(plugin, "transformer_cls_names_to_wrap", self._unit_classes))
+            if _shares_its_embedding_widely(given):  # Accelerate would put it into two units. Unseen, it is the root's
+                for name in ("get_input_embeddings", "get_output_embeddings"):
+                    stack.enter_context(replaced(given, name, lambda: None))
             self.attach(Accelerator.prepare(self.accelerator, given))
         return []
 
@@ -123,6 +128,14 @@ class FSDPBackend(Backend):
         with gathered(self._units, len(self._units) if alone else 1), replaced(self, "_is_evaluating", True):
             yield self.prepared
         self.release()
+
+
+def _shares_its_embedding_widely(model: Any) -> bool:
+    """With more than its head, as T5 does with its encoder and decoder."""
+    ends = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+    weight = getattr(ends[0], "weight", None)
+    others = (module for module in model.modules() if module not in ends)
+    return any(parameter is weight for module in others for parameter in module.parameters(recurse=False))
 
 
 def _free_memory(device: torch.device) -> int:

@@ -39,6 +39,9 @@ class Clock:
         self.must_stop = self._ranks.sum(self._requests.reason() is not None)[0] > 0
         return self.must_stop
 
+    def holds_everywhere(self, condition: bool) -> bool:
+        return not self._ranks.sum(not condition)[0]
+
     def saved(self) -> None:
         self._saved_at, self.wants_save = time.monotonic(), False
 

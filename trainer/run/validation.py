@@ -20,6 +20,7 @@ class Validation:
 
     def evaluate(self, step: int, may_be_put_off: bool) -> dict[str, float]:
         clock = self._clock
+        may_be_put_off = clock.holds_everywhere(may_be_put_off)
         self._ledger.settle()
         with self._logbook.speed.paused():
             result = self._evaluator.evaluate(clock.agree_on_stop if may_be_put_off else lambda: False)

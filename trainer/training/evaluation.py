@@ -71,6 +71,8 @@ def score(
         if batch.examples:
             sums.add(found)
             count += batch.targets
+        if task.outputs:  # small tensors that stay would keep the allocator from reusing each batch's memory
+            sums.to_host()
     total_count, skipped = map(int, ranks.sum(count, batches.counts[SKIPPED]))
     if not total_count:
         raise InputError("the validation data has no example with a target. Give other validation data")

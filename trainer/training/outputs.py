@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainer.checkpoint import tree
 from trainer.errors import InputError
 
 _JSON = "json"
+_BLOCK_BYTES = 8 << 20
 
 
 class Outputs:
@@ -48,20 +50,28 @@ class Outputs:
 
 
 class _Tensors:
-    """Batches of one output. They go into one buffer that grows in place, so joining them takes no second copy."""
+    """Batches of one output, in blocks that go back to the system as they are joined. So none is ever held twice."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._bytes = bytearray()
+        self._blocks: list[mmap.mmap] = []
         self._shapes: list[torch.Size] = []
 
     def extend(self, batch: Tensor) -> None:
-        self._bytes += batch.reshape(-1).view(torch.uint8).numpy().data
         self._shapes.append(batch.shape)
+        if not self._blocks or self._blocks[-1].tell() + batch.nbytes > len(self._blocks[-1]):
+            self._blocks.append(mmap.mmap(-1, max(_BLOCK_BYTES, batch.nbytes)))
+        self._blocks[-1].write(batch.reshape(-1).view(torch.uint8).numpy().data)
 
     def joined(self) -> Tensor | list[Tensor]:
         """One tensor; or one for each example, where the batches were padded to different lengths."""
-        flat = torch.frombuffer(self._bytes, dtype=self.dtype) if self._bytes else torch.empty(0, dtype=self.dtype)
+        flat = torch.empty(sum(map(math.prod, self._shapes)), dtype=self.dtype)
+        unfilled = flat.view(torch.uint8).numpy()
+        for block in self._blocks:
+            with block:
+                size = block.tell()
+                unfilled[:size] = np.frombuffer(block, np.uint8, size)
+                unfilled = unfilled[size:]
         if len({shape[1:] for shape in self._shapes}) == 1:
             return flat.view(sum(shape[0] for shape in self._shapes), *self._shapes[0][1:])
         batches = flat.split([math.prod(shape) for shape in self._shapes])

@@ -79,6 +79,10 @@ class Sums:
                 _append(self._counts[name], name, value[1])
             _append(self.values[name], name, value[0] if is_pair else value)
 
+    def to_host(self) -> None:
+        for values in (*self.values.values(), *self._counts.values()):
+            values[:] = [sum(map(float, values))]
+
     def read(self) -> Totals:
         sums, counts = ({name: sum(map(float, v)) for name, v in kind.items()} for kind in (self.values, self._counts))
         return Totals(sums, counts)
