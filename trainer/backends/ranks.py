@@ -41,6 +41,9 @@ class Ranks:
         dist.all_reduce(totals, group=self._group)
         return totals.tolist()
 
+    def everywhere(self, condition: bool) -> bool:
+        return not self.sum(not condition)[0]
+
     def gather(self, value: T) -> list[T]:
         """Every process's value. They travel as JSON, since torch's own object collectives unpickle."""
         if self.size == 1:

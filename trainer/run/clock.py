@@ -40,7 +40,7 @@ class Clock:
         return self.must_stop
 
     def holds_everywhere(self, condition: bool) -> bool:
-        return not self._ranks.sum(not condition)[0]
+        return self._ranks.everywhere(condition)
 
     def saved(self) -> None:
         self._saved_at, self.wants_save = time.monotonic(), False

@@ -114,7 +114,7 @@ class Saver:
         self.between_steps(wait=True)
 
     def _is_unchanged(self) -> bool:
-        return not self._ranks.sum(not self._writer.holds(self._state.snapshot()))[0]
+        return self._ranks.everywhere(self._writer.holds(self._state.snapshot()))
 
     def _checkpoint_folder(self) -> Path:
         return self._folder.checkpoints / folder_name(self._clock.step)

@@ -112,7 +112,7 @@ class Evaluator:
         task, ranks, backends = self._setup.task, self._ranks, self._learners.models.backends
         # `outputs` may call a sharded model more often on one process than on another, as generating does. So each
         # gathers the whole weights, or else all of them keep in step by taking every batch.
-        alone = task.outputs is not None and not ranks.sum(not all(backend.runs_alone() for backend in backends))[0]
+        alone = task.outputs is not None and ranks.everywhere(all(backend.runs_alone() for backend in backends))
         shared = alone or task.outputs is None
         scores: dict[str, float] = {}
         modules = [backend.prepared for backend in backends] + [backend.model for backend in backends]

@@ -16,10 +16,9 @@ from trainer.backends.gradients import gradients_of, total_norm
 from trainer.backends.models import plain_optimizer
 from trainer.backends.private import report_overflow
 from trainer.errors import InputError
-from trainer.messages import warn
 from trainer.training.learners import Learners
 from trainer.training.ledger import Entry, Verdict
-from trainer.training.optimizer_state import OptimizerState
+from trainer.training.optimizer_state import OptimizerState, warn_of_unsaved
 from trainer.training.sums import Sums
 
 
@@ -115,10 +114,7 @@ class Guard(OwnHook):
             return
         if not self._met_a_stranger:
             self._met_a_stranger = True
-            warn(
-                f"a resume would start the loop's {type(optimizer).__name__} anew. Add it and its model to "
-                "run.restore, as in critic=critic, critic_optimizer=other"
-            )
+            warn_of_unsaved(optimizer)
         if self._bad or not total_norm(gradients_of(optimizer)).isfinite():
             optimizer.zero_grad(set_to_none=True)
 

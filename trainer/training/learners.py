@@ -17,12 +17,12 @@ from trainer.checkpoint import tree
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
 from trainer.errors import InputError
-from trainer.messages import listing, warn
+from trainer.messages import listing
 from trainer.task import Task
 from trainer.training.frozen import FrozenModels
 from trainer.training.learner import Learner
 from trainer.training.optim import take_up
-from trainer.training.optimizer_state import OptimizerState
+from trainer.training.optimizer_state import OptimizerState, warn_of_unsaved
 from trainer.training.schedulers import saved_state
 
 
@@ -79,10 +79,7 @@ class Learners:
             self._patches.enter_context(replaced(given, "add_param_group", state.add_param_group))
             self._patches.enter_context(replaced(state.plain, "add_param_group", state.add_param_group))
         for given in unsaved:
-            warn(
-                f"a resume would start the loop's {type(plain_optimizer(given)).__name__} anew. Add it and its model "
-                "to run.restore, as in critic=critic, critic_optimizer=other"
-            )
+            warn_of_unsaved(given)
         self._refuse_copies()
         self.models.start([state.given for state in self.optimizers], shares_scale=not self.is_alone)
 

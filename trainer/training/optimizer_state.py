@@ -12,6 +12,7 @@ from trainer.checkpoint import tree
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
 from trainer.errors import InputError
+from trainer.messages import warn
 from trainer.training.learner import Learner
 
 
@@ -134,6 +135,13 @@ class OptimizerState:
                         backend.optimizer_slot(self.plain, name, key, value.dtype).fill_from(value)
                     else:
                         backend.set_optimizer_value(self.plain, name, key, value)
+
+
+def warn_of_unsaved(optimizer: Any) -> None:
+    warn(
+        f"a resume would start the loop's {type(plain_optimizer(optimizer)).__name__} anew. Add it and its model to "
+        "run.restore, as in critic=critic, critic_optimizer=other"
+    )
 
 
 def _changes(first: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
