@@ -1,70 +1,32 @@
 """Which rows a step sees, for indexed data and for streams."""
 
 import itertools
-import json
 import random
 import sys
 import tracemalloc
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from dataclasses import replace
 
 import datasets
 import numpy as np
 import pytest
 import torch
-from harness import run
+from drawing import CPU, Shard, Simulated, assert_epochs, flat, stream_of, take, task_of
+from harness import ROOT, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from trainer import Config, InputError, Task
 from trainer.backends.ranks import Ranks
-from trainer.data.batches import Batches, ValidationBatches, fingerprint, open_data
-from trainer.data.stream import Stream
+from trainer.data.batches import Batches
+from trainer.data.opening import fingerprint, open_data
+from trainer.data.records import Tally
+from trainer.data.stream import Shards, Stream
+from trainer.data.units import Pass
+from trainer.data.validation import ValidationBatches
 from trainer.errors import BadRecord
-
-CPU = torch.device("cpu")
-
-
-@dataclass
-class Shard:
-    items: range
-    read: int = 0
-
-    def rows(self, start=0, epoch=0, seed=0):
-        for item in self.items[start:]:
-            self.read += 1
-            yield item
-
-
-def stream_of(*sizes):
-    ends = list(itertools.accumulate(sizes))
-    return Stream([Shard(range(end - size, end)) for size, end in zip(sizes, ends, strict=True)], "test")
-
-
-def one_of(rank, size):
-    return SimpleNamespace(rank=rank, size=size, is_main=rank == 0, sum=lambda *values: values)
-
-
-def take(data, steps, config, processes=1, state=None, **options):
-    """The global batches, put together from each process's share, and the state after them."""
-    task, shares = Task(model=torch.nn.Identity(), train_data=data, loss=None, **{"collate": list} | options), []
-    for rank in range(processes):
-        batches = Batches(task, open_data(task)[0], config, one_of(rank, processes), CPU)
-        if state:
-            batches.load_state_dict(state)
-        try:
-            shares.append([[row for _, batch in next(batches)[0] for row in batch] for _ in range(steps)])
-        finally:
-            batches.close()
-    joined = [list(itertools.chain(*step)) for step in zip(*shares, strict=True)]
-    return joined, json.loads(json.dumps(batches.state_dict()))
-
-
-def flat(batches):
-    return list(itertools.chain(*batches))
 
 
 def augment(row):
@@ -75,39 +37,51 @@ shards = st.lists(st.integers(0, 40), min_size=1, max_size=8).filter(any)
 layouts = st.tuples(st.sampled_from([1, 2, 3, 6]), st.sampled_from([1, 2]))
 
 
-@settings(max_examples=60)
-@given(
-    shards,
-    st.booleans(),
-    st.integers(1, 50),
-    st.integers(1, 5),
-    st.integers(0, 12),
-    layouts,
-    layouts,
-    st.integers(0, 9),
+orders = st.builds(
+    Config,
+    lanes=st.integers(1, 9),
+    shuffle_window=st.integers(1, 50),
+    shuffle_units=st.integers(1, 9),
+    seed=st.integers(0, 9),
+    steps=st.integers(1, 20),
 )
-def test_the_rows_depend_on_no_launch_and_no_stop(sizes, streamed, window, units, stop, before, after, seed):
-    data = stream_of(*sizes) if streamed else list(range(sum(sizes)))
-    config = Config(batch_size=12, shuffle_window=window, shuffle_units=units, seed=seed)
-    expected, _ = take(data, 14, config, transform=augment)
-    first, state = take(data, stop, replace(config, micro_batch_size=before[1]), before[0], transform=augment)
-    rest, _ = take(data, 14 - stop, replace(config, micro_batch_size=after[1]), after[0], state, transform=augment)
-    assert first + rest == expected
 
 
 @settings(max_examples=100)
-@given(shards, st.booleans(), st.integers(1, 50), st.integers(1, 5), st.integers(1, 64))
-def test_each_row_comes_once_an_epoch(sizes, streamed, window, units, batch_size):
-    total = sum(sizes)
-    config = Config(batch_size=batch_size, shuffle_window=window, shuffle_units=units)
-    rows = flat(take(stream_of(*sizes) if streamed else range(total), -(-3 * total // batch_size), config)[0])
-    assert [sorted(rows[epoch * total :][:total]) for epoch in range(3)] == [list(range(total))] * 3
+@given(shards, st.booleans(), orders, st.lists(st.tuples(st.integers(0, 7), layouts), min_size=3, max_size=3))
+def test_the_rows_depend_on_no_launch_and_no_stop(sizes, streamed, config, legs):
+    data, config = stream_of(*sizes) if streamed else list(range(sum(sizes))), replace(config, batch_size=12)
+    found, state = [], None
+    for steps, (processes, micro) in legs:
+        more, state = take(data, steps, replace(config, micro_batch_size=micro), processes, state, transform=augment)
+        found += more
+    assert (found, state) == take(data, len(found), config, transform=augment)
+
+
+@settings(max_examples=150)
+@given(shards, st.booleans(), orders, st.integers(1, 64))
+def test_each_row_comes_once_an_epoch_however_uneven_the_lanes(sizes, streamed, config, batch_size):
+    rows = range(sum(sizes))
+    data, steps = stream_of(*sizes) if streamed else rows, -(-3 * len(rows) // batch_size)
+    assert_epochs(take(data, steps, replace(config, batch_size=batch_size))[0], rows)
+
+
+@pytest.mark.parametrize(("processes", "lanes", "times"), [(1, 8, 1), (2, 8, 1), (4, 8, 1), (3, 8, 1.25), (12, 4, 3)])
+def test_processes_share_the_reading_and_a_run_reads_nothing_that_it_will_not_use(processes, lanes, times):
+    data = stream_of(*[300] * 16)
+    take(data, 200, Config(batch_size=24, lanes=lanes, shuffle_window=100, steps=200), processes)
+    assert sum(shard.read for shard in data.shards.units) == 4800 * times
+
+
+def test_every_lane_is_drawn_as_often_where_the_lanes_do_not_divide_the_batch():
+    drawn = Counter(row // 1000 for row in flat(take(stream_of(*[1000] * 7), 700, Config(batch_size=3))[0]))
+    assert all(abs(count - 300) <= 3 for count in drawn.values()) and len(drawn) == 7
 
 
 @settings(max_examples=6)
 @given(st.booleans(), st.integers(1, 3), st.integers(1, 19))
 def test_workers_change_nothing_and_their_prefetching_does_not_move_the_position(streamed, workers, stop):
-    data, config = stream_of(30, 70) if streamed else range(100), Config(batch_size=10, shuffle_window=25)
+    data, config = stream_of(30, 50, 20) if streamed else range(100), Config(batch_size=10, shuffle_window=25)
     expected, _ = take(data, 20, config, transform=augment)
     first, state = take(data, stop, replace(config, workers=workers), transform=augment)
     assert (
@@ -146,11 +120,11 @@ def test_any_kind_of_dataset_resumes_with_the_same_rows(kind, stop):
         return hugging_face(kind) if isinstance(kind, str) else kind()
 
     config = Config(batch_size=10, shuffle_window=64)
-    expected, _ = take(make(), 30, config)
+    expected, _ = take(make, 30, config)
     uninterrupted = random.getstate()
-    first, state = take(make(), stop, config)
+    first, state = take(make, stop, config)
     random.random()
-    assert first + take(make(), 30 - stop, config, 2, state)[0] == expected
+    assert first + take(make, 30 - stop, config, 2, state)[0] == expected
     assert random.getstate() == uninterrupted
     if kind == "shuffled stream":
         assert sorted(row["id"] for row in flat(expected)[:200]) == list(range(200))
@@ -167,34 +141,30 @@ def test_any_kind_of_dataset_resumes_with_the_same_rows(kind, stop):
 def test_the_fast_way_to_a_batch_gives_what_the_plain_way_does(data):
     def first_batch(transform):
         task = Task(model=torch.nn.Identity(), train_data=data, loss=None, transform=transform)
-        return next(next(Batches(task, open_data(task)[0], Config(batch_size=4), one_of(0, 1), CPU))[0])[1]
+        return next(next(Batches(task, open_data(task)[0], Config(batch_size=4), Simulated(0, 1), CPU))[0])[1]
 
     torch.testing.assert_close(first_batch(None), first_batch(lambda row: row), rtol=0, atol=0)
 
 
 def test_resuming_late_in_a_stream_reads_no_more_than_resuming_early():
     def rows_read(steps):
-        config = Config(batch_size=100, shuffle_window=1000)
-        late = take(stream_of(*[10_000] * 110), steps // 100, replace(config, batch_size=10_000))[1]
-        _, state = take(stream_of(*[10_000] * 110), steps % 100, config, state=late)
-        take(data := replace(stream_of(*[10_000] * 110), in_background=False), 1, config, state=state)
-        return sum(shard.read for shard in data.units)
+        config = Config(batch_size=1600, shuffle_window=8000, steps=steps + 1)
+        _, state = take(stream_of(*[2500] * 64), steps, config)
+        take(data := stream_of(*[2500] * 64), 1, config, state=state)
+        return sum(shard.read for shard in data.shards.units)
 
-    assert rows_read(1) == 1000 and rows_read(10_001) == 1000
+    assert rows_read(1) == rows_read(96 + 1) + 16 == 8000 + 16, "one window, and the row after it"
 
 
 def test_memory_levels_off_over_200_shards():
     class Fresh:
-        def rows(self, start=0, epoch=0, seed=0):
-            yield from (bytes(2000) for _ in range(start, 100))
+        runs_own_code = True
 
-    task = Task(
-        model=torch.nn.Identity(),
-        train_data=Stream([Fresh()] * 200, "test", in_background=False),
-        loss=None,
-        collate=len,
-    )
-    batches, used = Batches(task, task.train_data, Config(batch_size=100, shuffle_window=500), one_of(0, 1), CPU), []
+        def open(self, *_):
+            return Pass(bytes(2000) for _ in range(100))
+
+    task, config = task_of(Stream(Shards([Fresh()] * 200, Fresh())), collate=len), Config(batch_size=100, lanes=2)
+    batches, used = Batches(task, task.train_data, replace(config, shuffle_window=600), Simulated(0, 1), CPU), []
     tracemalloc.start()
     for _ in range(200):
         next(batches)
@@ -204,7 +174,7 @@ def test_memory_levels_off_over_200_shards():
 
 
 def test_a_window_of_large_rows_is_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr("trainer.data.stream.WINDOW_BYTES", 10_000)
+    monkeypatch.setattr("trainer.data.lane.WINDOW_BYTES", 10_000)
 
     class Large(IterableDataset):
         def __iter__(self):
@@ -216,11 +186,11 @@ def test_a_window_of_large_rows_is_bounded_in_bytes(monkeypatch):
 @given(shards.filter(lambda sizes: sizes[0] > 1) | st.just([5000] * 60), st.integers(0, 3))
 def test_a_streams_holdout_is_fixed_bounded_and_never_trained_on(sizes, seed):
     train, val = stream_of(*sizes).split()
-    held = list(val.in_order(False, Counter()))
-    assert 0 < len(held) <= 1000 and held == list(val.in_order(False, Counter()))
+    held = list(val.in_order(Tally(False)))
+    assert 0 < len(held) <= 1000 and held == list(val.in_order(Tally(False)))
     seen = flat(take(train, 1, Config(batch_size=sum(sizes) - len(held), seed=seed))[0])
     assert sorted(seen + held) == list(range(sum(sizes)))
-    assert list(train.in_order(False, Counter())) == sorted(seen)
+    assert list(train.in_order(Tally(False))) == sorted(seen)
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 5), st.booleans())
@@ -234,7 +204,7 @@ def test_validation_gives_each_row_once_and_every_process_as_many_batches(rows, 
     )
     config = Config(micro_batch_size=micro)
     shares = [
-        list(ValidationBatches(task, open_data(task)[1][""], config, one_of(r, processes), CPU))
+        list(ValidationBatches(task, open_data(task)[1][""], config, Simulated(r, processes), CPU))
         for r in range(processes)
     ]
     assert len(set(map(len, shares))) == 1
@@ -257,11 +227,11 @@ def test_balance_draws_classes_equally_and_resumes():
     [(True, 2, 200, True), (True, 20, 200, False), (False, 2, 200, False), (True, 2, 5000, False)],
 )
 def test_a_window_too_small_for_sorted_classes_gets_one_warning(sorted_by_class, units, window, warns, capsys):
-    def labelled(rows, counts):
+    def labelled(rows, tally):
         return [{"label": row // 100 if sorted_by_class else row * 7 % 20} for row in rows]
 
     data = replace(stream_of(*[100] * 20), prepare=labelled)
-    take(data, 15, Config(batch_size=100, shuffle_window=window, shuffle_units=units), label="label")
+    take(data, 15, Config(batch_size=100, shuffle_window=window, shuffle_units=units, lanes=2), label="label")
     assert capsys.readouterr().err.count("sorted by class") == warns
 
 
@@ -283,19 +253,25 @@ def test_a_corrupt_row_is_named_or_replaced_the_same_way_on_any_launch(streamed)
 
 
 def test_a_stream_of_nothing_usable_fails_and_does_not_spin():
-    class Broken:
-        def rows(self, *_):
-            yield BadRecord("line 1: it is broken")
-
+    broken = Shard([BadRecord("line 1: it is broken")])
     with pytest.raises(InputError, match=r"no example \(1 skipped rows\)"):
-        take(Stream([Broken()], "test"), 1, Config(skip_bad_rows=True))
+        take(Stream(Shards([broken], broken)), 1, Config(skip_bad_rows=True))
+
+
+def test_a_corrupt_row_that_is_alone_in_its_window_is_replaced_too():
+    def decode(row):
+        return int("corrupt" if row == 20 else row)
+
+    batches, _ = take(stream_of(20, 1), 7, Config(batch_size=3, skip_bad_rows=True), transform=decode)
+    assert set(flat(batches)) == set(range(20))
 
 
 def test_a_stream_that_changed_behind_its_start_is_refused_on_resume():
     config = Config(batch_size=10, shuffle_window=50, shuffle_units=1)
     _, state = take(stream_of(500), 27, config)
     with pytest.raises(InputError, match="other rows"):
-        take(Stream([Shard(range(1, 501))], "test"), 1, config, state=state)
+        take(changed := Stream(Shards([Shard(range(1, 501))], Shard(()))), 1, config, state=state)
+    assert take(changed, 1, replace(config, allow_change=True), state=state)[0]
 
 
 def test_a_dataset_with_its_own_unseeded_generator_gets_a_warning(capsys):
@@ -308,15 +284,17 @@ def test_a_dataset_with_its_own_unseeded_generator_gets_a_warning(capsys):
 
 
 def test_a_stream_that_shuffles_itself_cannot_be_held_out_by_place():
+    class Shuffling(IterableDataset):
+        def __iter__(self):
+            return iter(random.sample(range(100), 100))
+
     with pytest.raises(InputError, match="others in each epoch"):
-        open_data(
-            Task(model=torch.nn.Identity(), train_data=hugging_face("shuffled stream"), val_data="holdout", loss=None)
-        )
+        open_data(task_of(Shuffling(), val_data="holdout"))
 
 
 def test_an_idle_process_gets_a_fresh_batch_each_time():
     task = Task(model=torch.nn.Identity(), train_data=[0], val_data=[{"x": 1}], loss=None)
-    batches = ValidationBatches(task, open_data(task)[1][""], Config(), one_of(1, 2), CPU)
+    batches = ValidationBatches(task, open_data(task)[1][""], Config(), Simulated(1, 2), CPU)
     assert [batch.pop("x").item() for _ in range(2) for batch, *_ in batches] == [1, 1]
 
 
@@ -325,18 +303,19 @@ def test_python_does_not_shut_down_under_the_reading_thread():
     """That aborts the process if the thread is inside pyarrow."""
     script = """
 import time
+from dataclasses import replace
+from drawing import stream_of, take
 from trainer import Config
-from trainer.data.stream import OwnUnit, Stream, StreamOrder
 
-def prepare(rows, counts):
+def prepare(rows, tally):
     time.sleep(1 if rows[0] else 0)
     print("prepared", rows[0])
     return rows
 
-batches = StreamOrder(Stream([OwnUnit(range(99))], "", prepare), Config(shuffle_window=10)).batches(None, 2)
-next(batches)
+take(replace(stream_of(99), prepare=prepare), 1, Config(batch_size=2, shuffle_window=10, steps=9),
+     transform=lambda row: time.sleep(0.1))
 """
-    assert "prepared 10" in run(sys.executable, "-c", script)
+    assert "prepared 10" in run(sys.executable, "-c", script, cwd=ROOT / "tests")
 
 
 def test_what_the_loop_draws_after_a_batch_does_not_depend_on_the_workers():

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import trainer
 from trainer import InputError
+from trainer.data.records import Tally
 from trainer.recipes.finetune import task as finetune
 from trainer.recipes.finetune.chat import PLAIN_TEMPLATE, ChatEncoder, Layout, marked_text, token_ids
 from trainer.recipes.finetune.config import FinetuneConfig
@@ -36,8 +37,11 @@ def words(home, out, *flags, model="Llama"):
 
 def marked(row, template=samples.CHATML, context=200, counts=None, **columns):
     tokenizer, row = samples.tiny_tokenizer(template), row | {WHERE: "a.jsonl, line 1"}
-    encoder = ChatEncoder(tokenizer, Layout.of(row, FinetuneConfig(**columns)), context, False)
-    return [marked_text(example, tokenizer) for example in encoder([row], Counter() if counts is None else counts)]
+    encoder = ChatEncoder(tokenizer, Layout.of(row, FinetuneConfig(**columns)), context)
+    return [
+        marked_text(example, tokenizer)
+        for example in encoder([row], Tally(False, counts=Counter() if counts is None else counts))
+    ]
 
 
 @pytest.mark.parametrize(

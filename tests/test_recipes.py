@@ -5,7 +5,6 @@ import io
 import json
 import shutil
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from harness import TRAIN, assert_identical, checkpoints, cli, curve, events, st
 from test_sources import tar_of
 
 import trainer
+from trainer.data.records import Tally
 from trainer.recipes.image import task as image
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.image.data import CropAndFlip
@@ -135,7 +135,7 @@ def test_documents_are_packed_with_a_separator_and_no_token_is_lost(streaming, t
     expected = [token for text in documents for token in (256, *text.encode())]
     for data in (task.train_data, task.val_data):
         if streaming:
-            sequences = list(data.in_order(False, Counter()))
+            sequences = list(data.in_order(Tally(skip_bad=False)))
         else:
             sequences = [task.transform(data.row(n), 0, 0) for n in range(len(data))]
         targets = np.concatenate([sequence[1:] for sequence in sequences]).tolist()

@@ -6,7 +6,9 @@ import json
 import re
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import pytest
@@ -64,9 +66,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("trainer.sources.remote.time", type("Impatient", (), {"sleep": lambda _: None}))
+    monkeypatch.setattr("trainer.sources.remote.time", SimpleNamespace(sleep=(waits := []).append, time=time.time))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.ranges, server.troubles = dict(FILES), True, itertools.repeat(None)
+        server.waits = waits
         server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -10,7 +10,6 @@ import tarfile
 import tracemalloc
 import unicodedata
 import zipfile
-from collections import Counter
 
 import datasets
 import numpy as np
@@ -29,16 +28,17 @@ from trainer.sources.images import open_image
 from trainer.sources.locate import locate
 from trainer.sources.options import DataConfig
 from trainer.sources.rows import WHERE, columns_of
+from trainer.sources.splits import open_sources
 
 ROWS = [{"text": f"línea {n}, “2024-01-0{n % 9 + 1}”", "code": f"{n:03d}"} for n in range(50)]
 
 
 def opened(where, usual="json", **options):
-    return source.open_sources(DataConfig(data=str(where), **options), usual)
+    return open_sources(DataConfig(data=str(where), **options), usual)
 
 
 def read(where, usual="json", **options):
-    return [{name: row[name] for name in columns_of(row)} for row in opened(where, usual, **options)[0].rows(Counter())]
+    return [{name: row[name] for name in columns_of(row)} for row in opened(where, usual, **options)[0].rows()]
 
 
 def tar_of(members):
@@ -163,9 +163,9 @@ def test_a_corrupt_line_is_named_or_skipped_and_counted(line, cause, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(FILES["a.jsonl"] + line + b"\n" + FILES["a.jsonl"])
     with pytest.raises(InputError, match=f"a.jsonl, line 51: .*{cause}.*--skip-bad-rows"):
         read(tmp_path / "a.jsonl")
-    counts = Counter()
-    assert len(list(opened(tmp_path / "a.jsonl", skip_bad_rows=True)[0].rows(counts))) == 100
-    assert counts == {"skipped_rows": 1}
+    skipping = opened(tmp_path / "a.jsonl", skip_bad_rows=True)[0]
+    assert len(list(skipping.rows(tally := skipping.tally()))) == 100
+    assert tally.counts == {"skipped_rows": 1}
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_json_lines_keep_their_numbers_and_odd_edges_across_blocks(tmp_path):
     lines = [json.dumps({"text": "x" * 900, "n": n}) for n in range(1, 301)]
     lines[99], lines[149], lines[199] = f" {lines[99]}\t", "\ufeff" + lines[149], ""
     (tmp_path / "a.jsonl").write_text("\r\n".join(lines) + "\x1a", newline="", encoding="utf-8")
-    rows = list(source.open_sources(DataConfig(data=str(tmp_path / "a.jsonl")), "json")[0].rows(Counter()))
+    rows = list(open_sources(DataConfig(data=str(tmp_path / "a.jsonl")), "json")[0].rows())
     assert [row["n"] for row in rows] == [n for n in range(1, 301) if n != 200]
     assert all(row[WHERE].endswith(f"line {row['n']}") for row in rows)
 
@@ -203,7 +203,7 @@ def test_a_save_to_disk_folder_with_its_splits(streaming, tmp_path):
     splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[:5])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path, num_shards={"train": 3, "test": 1})
     assert read(tmp_path, streaming=streaming) == read(tmp_path / "train") == ROWS
-    assert len(list(opened(tmp_path)[1].rows(Counter()))) == 5
+    assert len(list(opened(tmp_path)[1].rows())) == 5
 
 
 @pytest.mark.parametrize(

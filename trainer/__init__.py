@@ -19,6 +19,8 @@ __all__ = [
     "main",
     "make_accelerator",
     "make_optimizer",
+    "mix",
+    "source",
     "train",
 ]
 
@@ -27,10 +29,12 @@ _HOMES = {
     "backends.accelerator": ("make_accelerator",),
     "cli.script": ("main",),
     "config": ("Config",),
+    "data.mixture": ("mix",),
     "errors": ("InputError", "Stopped", "TrainerError"),
     "loop": ("train",),
     "training.optim": ("learning_rate", "make_optimizer"),
     "run.run": ("Run",),
+    "sources.public": ("source",),
     "task": ("Result", "Task"),
     "tools.checks": ("check",),
     "predict.trained": ("load",),
@@ -40,10 +44,12 @@ if TYPE_CHECKING:
     from trainer.backends.accelerator import make_accelerator
     from trainer.cli.script import main
     from trainer.config import Config
+    from trainer.data.mixture import mix
     from trainer.errors import InputError, Stopped, TrainerError
     from trainer.loop import train
     from trainer.predict.trained import load
     from trainer.run.run import Run
+    from trainer.sources.public import source
     from trainer.task import Result, Task
     from trainer.tools.checks import check
     from trainer.training.optim import learning_rate, make_optimizer

@@ -61,10 +61,12 @@ class Config:
 
     balance: bool = field(default=False, metadata=FIXED)
     """Draw each class equally often (indexed data)."""
+    lanes: int = field(default=16, metadata=FIXED)
+    """Independent readers of a stream, which processes and workers share out. At most one for each shard."""
     shuffle_window: int = field(default=10_000, metadata=FIXED)
-    """Rows of a stream that are shuffled together."""
+    """Rows of a stream that are shuffled at a time, over all lanes."""
     shuffle_units: int = field(default=16, metadata=FIXED)
-    """Files, row groups or byte ranges of a stream that feed one window."""
+    """Shards of a stream that are read at a time, over all lanes. Each lane reads at least one."""
     skip_bad_rows: bool = field(default=False, metadata=FREE)
     """Skip and count corrupt records instead of stopping."""
     val_rows: int | None = None
@@ -113,7 +115,7 @@ class Config:
     def validate(self) -> None:
         """Refuse values out of range. Subclasses may extend it."""
         self._at_least(1, "steps", "batch_size", "micro_batch_size", "grad_accum", "log_every", "keep", "patience")
-        self._at_least(1, "shuffle_window", "shuffle_units", "val_rows", "max_bad_steps")
+        self._at_least(1, "lanes", "shuffle_window", "shuffle_units", "val_rows", "max_bad_steps")
         self._at_least(0, "seed", "warmup", "weight_decay", "clip", "workers", "eval_every", "save_every")
         self._at_least(0, "save_minutes", "histogram_every")
         self._fraction("ema")
@@ -167,7 +169,7 @@ class Config:
         steps = self.steps or 1000
         if self.epochs is not None:
             if rows is None:
-                raise InputError("--epochs needs indexed data, since a stream's length is unknown. Give --steps")
+                raise InputError("--epochs needs indexed data, since a stream or a mixture has no length. Give --steps")
             steps = math.ceil(self.epochs * rows / self.batch_size)
         resolved = dataclasses.replace(
             self,

@@ -31,6 +31,17 @@ class BadRecord(InputError):
         return InputError(f"{self}. Mend or remove that record, or pass --skip-bad-rows to skip and count such records")
 
 
+class DataChanged(InputError):
+    """A data file is no longer what it was when the run began to read it."""
+
+    def __str__(self) -> str:
+        name, what = self.args
+        return (
+            f"{name} {what} during the run, which stops before it trains on other rows. Put the data back as it was "
+            "and give the same command, or train on the new data with another --out"
+        )
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing."""
     close = get_close_matches(word, list(known), n=1)

@@ -1,6 +1,5 @@
 """Steady-state speed: ours with its defaults, guards and logging on, beside the peers."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -20,8 +19,8 @@ from benchmarks.peers import DEVICE, PEERS, Work, trainer_arguments
 from benchmarks.turns import Clock, Contender, taking_turns
 from trainer.backends import cpu_linear
 from trainer.backends.cpu import usable_cores
-from trainer.data.batches import open_data
 from trainer.data.indexed import IndexedOrder
+from trainer.data.opening import open_data
 from trainer.recipes import recipe_module
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.image.config import ImageConfig
@@ -160,8 +159,9 @@ def _trainer_lora(examples: list[np.ndarray], clock: Clock) -> None:
 
 def _examples_in_our_order(config: FinetuneConfig, steps: int) -> list[np.ndarray]:
     rows: Any = open_data(recipe_module("finetune").build(config))[0]
-    batches = itertools.islice(IndexedOrder(len(rows), config.seed).batches(None, config.batch_size), steps)
-    return [example.copy() for indices, _ in batches for example in rows.rows(indices)]
+    return [
+        example.copy() for example in rows.rows(IndexedOrder(len(rows), config.seed).draw(steps * config.batch_size))
+    ]
 
 
 def _alone(contender: Contender) -> Figures:

@@ -1,6 +1,7 @@
 """Flags and a TOML file to a config. This module does not import torch."""
 
 import dataclasses
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -42,6 +43,7 @@ def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -
     kind = defaults if isinstance(defaults, type) else type(defaults)
     names = _field_names(kind)
     _refuse_launcher_flags(words, names)
+    words = _with_sources_joined(words) if "data_weights" in names else words
     layered = _from_file(words, names)
     init_from, out = (_last_value(words, name) or layered.get(name) for name in ("init_from", "out"))
     layered = _inherited(kind, init_from, out or kind.out) | layered
@@ -89,6 +91,23 @@ def _last_value(words: list[str], name: str) -> str | None:
         if _name_of(word) == name:
             found = word.partition("=")[2] if "=" in word else following
     return found
+
+
+def _with_sources_joined(words: list[str]) -> list[str]:
+    """A flag that is repeated overrides itself, unless it names its sources, or weights show that all are meant."""
+    for name in ("data", "val_data"):
+        rest, values, times, is_ours = list[str](), list[str](), 0, False
+        for word in words:
+            if word.startswith("--"):
+                is_ours = _name_of(word) == name
+                times += is_ours
+                word = word.partition("=")[2] if is_ours else word
+            if word or not is_ours:
+                (values if is_ours else rest).append(word)
+        weighted = name == "data" and "data_weights" in map(_name_of, words)
+        if times > 1 and (weighted or all(re.match(r"[\w.-]+=", value) for value in values)):
+            words = [*rest, flag(name), *values]
+    return words
 
 
 def _refuse_launcher_flags(words: list[str], names: list[str]) -> None:

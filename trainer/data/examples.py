@@ -1,17 +1,28 @@
 """Rows to collated micro-batches. This is the part that runs in the loader's workers."""
 
+import copy
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
 
+from trainer.config import Config
 from trainer.data.collate import stack
 from trainer.data.indexed import Rows
+from trainer.data.mixture import Mixture
+from trainer.data.opening import Data
+from trainer.data.records import Tally
+from trainer.data.stream import Stream
 from trainer.errors import BadRecord, InputError, TrainerError
 from trainer.seeding import derive, seed_globals
+from trainer.task import Task
 
-_REPLACEMENTS = 100
+_REPLACEMENTS, _SPARES_TRIED, _RESERVE = 100, 10, 16
 
 
 class SeededTransform:
@@ -28,16 +39,18 @@ class Job:
     items: Any
     first: int
     """The place of the first item in the run's whole sequence of examples. Seeds follow from it."""
-    spares: Sequence[Any] = ()
-    """Stream rows that stand in for corrupt ones."""
+    spares: Sequence[Sequence[Any]] = ()
+    """For each row of a stream, those that stand in for it if it is corrupt."""
+    epoch: int | None = None
+    """Where it does not follow from the place."""
 
 
 @dataclass
 class Loaded:
+    tally: Tally
     batches: list[Any] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
     error: TrainerError | None = None
 
 
@@ -55,9 +68,14 @@ class Examples:
     skip_bad: bool
     float64: bool = False
     """Whether Python's and NumPy's floats keep their precision. For any other model they become float32."""
+    name: str = "training"
+    reserve: Sequence[Any] = ()
+    """A stream's first rows, for a corrupt one whose spares are corrupt too."""
+    sources: dict[str, "Examples"] = field(default_factory=dict)
+    """Those of a mixture."""
 
     def __getitem__(self, job: Job) -> Loaded:
-        loaded = Loaded()
+        loaded = Loaded(Tally(self.skip_bad, quiet=True))
         try:
             for start in range(0, len(job.items), self.micro_batch_size):
                 self._load(job, start, loaded)
@@ -69,7 +87,7 @@ class Examples:
     @property
     def uses_globals(self) -> bool:
         """Whether loading seeds the global generators, and leaves them so."""
-        return self._may_draw or self.collate is not None
+        return self.collate is not None or any(part._may_draw for part in (self, *self.sources.values()))
 
     @property
     def _would_round(self) -> bool:
@@ -86,7 +104,8 @@ class Examples:
         if self.rows is not None and self.transform is None and self.collate is None and not self._would_round:
             batch = self.rows.stacked(items)
         if batch is None:
-            if not (examples := self.examples(Job(items, job.first + start, job.spares), loaded.skipped)):
+            spares = job.spares[start : start + self.micro_batch_size]
+            if not (examples := self.examples(Job(items, job.first + start, spares), loaded.tally)):
                 return
             if self.collate:
                 seed_globals(derive(self.seed, "collate", self.training, job.first + start))
@@ -95,30 +114,39 @@ class Examples:
         loaded.sizes.append(size)
         loaded.counts.append(int(self.count(batch)) if self.count else size)
 
-    def examples(self, job: Job, skipped: list[str]) -> list[Any]:
+    def examples(self, job: Job, tally: Tally) -> list[Any]:
         """The transformed examples. A corrupt one is replaced in training, and left out in evaluation."""
+        if self.sources:
+            return [
+                self.sources[source].examples(Job([item], job.first + at, job.spares[at : at + 1], epoch), tally)[0]
+                for at, (source, item, epoch) in enumerate(job.items)
+            ]
         fetched = self._fetch_together(job.items)
         if self.rows is None and self.transform is None:
             return list(fetched)
         may_draw, examples = self._may_draw, []
         for offset, item in enumerate(job.items):
             place = job.first + offset
-            for attempt in range(_REPLACEMENTS):
-                try:
-                    examples.append(self._example(item, None if attempt else fetched[offset], place, may_draw))
-                    break
-                except BadRecord as bad:
-                    if not self.skip_bad:
-                        raise bad.refusal() from bad.__cause__
-                    if attempt == 0:
-                        skipped.append(str(bad))
-                    if not self.training:
-                        break
-                    draw = derive(self.seed, "replacement", place, attempt)
-                    item = draw % len(self.rows) if self.rows is not None else job.spares[draw % len(job.spares)]
-            else:
-                raise InputError(f"{skipped[-1]}, and so are {_REPLACEMENTS} records tried in its place. Mend the data")
+            try:
+                examples.append(self._example(item, fetched[offset], place, job.epoch, may_draw))
+            except BadRecord as bad:
+                tally.corrupt(bad)
+                if self.training:
+                    examples.append(self._replacement(bad, job, offset))
         return examples
+
+    def _replacement(self, bad: BadRecord, job: Job, offset: int) -> Any:
+        place = job.first + offset
+        for attempt in range(_REPLACEMENTS):
+            draw = derive(self.seed, "replacement", place, attempt)
+            if self.rows is not None:
+                item = draw % len(self.rows)
+            else:
+                spares = self.reserve if self.reserve and attempt >= _SPARES_TRIED else job.spares[offset]
+                item = spares[draw % len(spares)]
+            with suppress(BadRecord):
+                return self._example(item, None, place, job.epoch, self._may_draw)
+        raise InputError(f"{bad}, and so are {_REPLACEMENTS} records tried in its place. Mend the data")
 
     def _fetch_together(self, items: Any) -> Sequence[Any]:
         if self.rows is None:
@@ -130,22 +158,53 @@ class Examples:
                 pass  # fetched one by one, the corrupt row is named
         return [None] * len(items)
 
-    def _example(self, item: Any, row: Any, place: int, may_draw: bool) -> Any:
+    def _example(self, item: Any, row: Any, place: int, epoch: int | None, may_draw: bool) -> Any:
         seed = derive(self.seed, "example", self.training, place) if may_draw or self.transform else 0
         if may_draw:
             seed_globals(seed)
         try:
-            if row is None:
-                row = item if self.rows is None else self.rows.row(int(item))
+            if self.rows is None:
+                row = copy.copy(item) if self.skip_bad else item  # it is also a spare, and a transform may change it
+            elif row is None:
+                row = self.rows.row(int(item))
             if isinstance(self.transform, SeededTransform):
-                return self.transform(row, seed, 0 if self.rows is None else place // len(self.rows))
+                if epoch is None:
+                    epoch = 0 if self.rows is None else place // len(self.rows)
+                return self.transform(row, seed, epoch)
             return self.transform(row) if self.transform else row
         except (TrainerError, MemoryError):
             raise
         except Exception as error:
-            data = "training" if self.training else "validation"
+            data = self.name
             name = f"example {place} of the {data} stream" if self.rows is None else f"row {item} of the {data} data"
             if isinstance(error, OSError | ValueError):  # what decoders raise; anything else is a bug in the code
                 raise BadRecord(f"{name} cannot be read: {type(error).__name__}: {error}") from error
             error.add_note(f"while reading {name}")
             raise
+
+
+def make_examples(task: Task, data: Data, config: Config, training: bool) -> Examples:
+    examples = Examples(
+        rows=data if isinstance(data, Rows) else None,
+        transform=task.transform if training else task.val_transform or task.transform,
+        collate=task.collate,
+        count=task.count,
+        micro_batch_size=config.micro_batch_size or config.batch_size,
+        seed=config.seed if training else 0,
+        training=training,
+        skip_bad=config.skip_bad_rows,
+        float64=_is_float64(task.model),
+        name="training" if training else "validation",
+    )
+    if isinstance(data, Mixture):
+        for name, source in data.sources.items():
+            examples.sources[name] = replace(make_examples(task, source, config, training), name=repr(name))
+    elif type(data) is Stream and training and config.skip_bad_rows and task.transform:
+        examples.reserve = list(itertools.islice(data.in_order(Tally(skip_bad=True, quiet=True)), _RESERVE))
+    return examples
+
+
+def _is_float64(model: torch.nn.Module) -> bool:
+    """By most of its weights."""
+    sizes = [(p.dtype in (torch.float64, torch.complex128), 1 if is_lazy(p) else p.numel()) for p in model.parameters()]
+    return sum(size if is_double else -size for is_double, size in sizes) > 0

@@ -2,8 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -148,41 +147,33 @@ def hold_out(rows: Rows) -> tuple[Rows, Rows]:
     return Selection(rows, train), Selection(rows, val)
 
 
-@dataclass
-class IndexedPosition:
-    examples: int
-
-    def state(self) -> dict[str, Any]:
-        return {"kind": "indexed", "examples": self.examples}
-
-
 class IndexedOrder:
     """An endless sequence of row numbers: one permutation after another, each decided by the seed and the epoch."""
 
-    def __init__(self, size: int, seed: int, labels: Sequence[Any] | None = None) -> None:
-        self._size, self._seed = size, seed
+    def __init__(self, size: int, seed: int, labels: Sequence[Any] | None = None, examples: int = 0) -> None:
+        self.size, self._seed, self.examples = size, seed, examples
         self._classes = None if labels is None else _rows_by_class(labels)
+        self._newest_epoch, offset = divmod(examples, size)
+        self._ahead = self._epoch(self._newest_epoch)[offset:]
 
-    def batches(self, state: dict[str, Any] | None, size: int) -> Iterator[tuple[np.ndarray, IndexedPosition]]:
-        """Global batches, cut across the ends of epochs, each with the position after it."""
-        seen = state["examples"] if state else 0
-        epoch, offset = divmod(seen, self._size)
-        ahead = self._epoch(epoch)[offset:]
-        while True:
-            while len(ahead) < size:
-                epoch += 1
-                ahead = np.concatenate([ahead, self._epoch(epoch)])
-            seen += size
-            yield ahead[:size], IndexedPosition(seen)
-            ahead = ahead[size:]
+    def draw(self, count: int) -> np.ndarray:
+        """The next rows, across the ends of epochs."""
+        while len(self._ahead) < count:
+            self._newest_epoch += 1
+            self._ahead = np.concatenate([self._ahead, self._epoch(self._newest_epoch)])
+        drawn, self._ahead, self.examples = self._ahead[:count], self._ahead[count:], self.examples + count
+        return drawn
+
+    def position(self) -> dict[str, Any]:
+        return {"kind": "indexed", "examples": self.examples}
 
     def _epoch(self, epoch: int) -> np.ndarray:
-        order = permutation(self._size, self._seed, "epoch", epoch)
+        order = permutation(self.size, self._seed, "epoch", epoch)
         if self._classes is None:
             return order
         # Classes take turns, and each goes through all its rows before it repeats one.
         count = len(self._classes)
-        share = -(-self._size // count)
+        share = -(-self.size // count)
         turns = np.empty((share, count), dtype=np.int64)
         for column, number in enumerate(permutation(count, self._seed, "classes", epoch)):
             rows = self._classes[number]

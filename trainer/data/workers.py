@@ -14,10 +14,32 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from trainer.backends.cpu import usable_cores
+from trainer.config import Config
+from trainer.data.collate import map_tensors
 from trainer.data.examples import Examples, Job, Loaded
-from trainer.errors import TrainerError
+from trainer.errors import InputError, TrainerError
+from trainer.seeding import borrowed_globals
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+def worker_count(examples: Examples, config: Config, device: torch.device) -> int:
+    if device.type == "cpu":
+        return config.workers or 0  # the cores are busy with the model, and a worker would only take one from it
+    if not _lies_on_a_device(examples):
+        return min(4, usable_cores() - 1) if config.workers is None else config.workers
+    if config.workers:
+        raise InputError(f"the data is on the {device.type} device, which loader workers cannot use. Drop --workers")
+    return 0
+
+
+def _lies_on_a_device(examples: Examples) -> bool:
+    on_cpu: list[bool] = []
+    with borrowed_globals(), suppress(OSError, ValueError, InputError):  # a corrupt row is named when its turn comes
+        for part in (examples, *examples.sources.values()):
+            map_tensors(part.rows and part.rows.row(0), lambda tensor: on_cpu.append(tensor.is_cpu))
+    return not all(on_cpu)
 
 
 class Workers:
@@ -36,7 +58,7 @@ class Workers:
 
     def _run_ahead(self, jobs: Iterator[tuple[Job, Any]]) -> Iterator[tuple[Loaded, Any]]:
         self._feed.start(jobs)
-        with _signals_held(), warnings.catch_warnings():
+        with signals_held(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             if self._loader is None:
                 self._loader = self._new_loader()
@@ -63,7 +85,7 @@ class Workers:
             collate_fn=vars,  # a dict, which the pinning thread can look into
             pin_memory=self._pin_memory,
             persistent_workers=True,
-            worker_init_fn=partial(_start_worker, os.getpid()),
+            worker_init_fn=partial(start_worker, os.getpid()),
             generator=torch.Generator(),  # else each iterator draws from the global generator
         )
 
@@ -87,8 +109,8 @@ class _Feed:
         self.error: TrainerError | None = None
 
     def __iter__(self) -> Iterator[Job]:
-        # The stream's reading thread starts in here. It, and the wait for its first window, must not hold signals.
-        _release_signals()
+        # A stream's reading threads start in here. They, and the wait for the first windows, must not hold signals.
+        release_signals()
         try:
             for job, tag in self._jobs:
                 self.tags.append(tag)
@@ -98,22 +120,22 @@ class _Feed:
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
+def signals_held() -> Iterator[None]:
     """A new worker inherits the hold, and so cannot be ended by a stop signal before it has begun to ignore them."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        _release_signals()
+        release_signals()
 
 
-def _release_signals() -> None:
+def release_signals() -> None:
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _start_worker(parent: int, _index: int) -> None:
+def start_worker(parent: int, _index: int = 0) -> None:
     # Launchers and terminals signal the whole tree, and the trainer needs its workers to finish the step.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -24,7 +24,8 @@ from trainer.checkpoint.export import (
     write_model,
 )
 from trainer.checkpoint.manifest import MANIFEST, RECIPE, list_checkpoints, refuse_newer
-from trainer.data.batches import ValidationBatches, fingerprint, open_data
+from trainer.data.opening import Single, open_data, validation_fingerprint
+from trainer.data.validation import ValidationBatches
 from trainer.errors import InputError
 from trainer.messages import warn
 from trainer.recipes import CONFIGS, recipe_module
@@ -33,7 +34,7 @@ from trainer.recipes.predictor import Predictor
 from trainer.recipes.sampling import Sampling
 from trainer.recipes.saved import read_recipe
 from trainer.report.metrics import best_record, read_metrics
-from trainer.run.folder import RunFolder
+from trainer.run.folder import RunFolder, keeps_release_1_order
 from trainer.run.warm_start import open_checkpoint
 from trainer.sources.options import DataConfig
 from trainer.task import Task
@@ -138,11 +139,15 @@ class Trained:
         config = self._own_validation() if data is None else self._other_validation(os.fspath(data))
         config = replace(config, encoding=encoding or config.encoding, separator=separator or config.separator)
         DataConfig.validate(config)
-        predictor = self._predictor
-        task = recipe_module(config._recipe).task_for(predictor, config)
-        validation = open_data(task)[1][""]
-        if data is None and self._record and fingerprint(validation) != self._record["data"]["val"]:
+        task = recipe_module(config._recipe).task_for(self._predictor, config)
+        sets = open_data(task, bool(self._record and keeps_release_1_order(self._record)))[1]
+        if data is None and self._record and validation_fingerprint(sets) != self._record["data"]["val"]:
             warn("the validation data has changed since the run, so these figures are not the run's own")
+        scores = {name: self._scores(task, validation, config) for name, validation in sets.items()}
+        return {f"{name}/{key}".removeprefix("/"): value for name, own in scores.items() for key, value in own.items()}
+
+    def _scores(self, task: Task, validation: Single, config: DataConfig) -> dict[str, Any]:
+        predictor = self._predictor
         precision = self._record["launch"]["precision"] if self._record else "fp32"
         half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
         with (
@@ -160,11 +165,14 @@ class Trained:
             raise InputError("an exported model does not know its validation data. Give --data, or the run folder")
         config, began_in = self._config(self._record["settings"]), Path(self._record["launch"]["directory"])
 
-        def found(where: str | None) -> str | None:
+        def found(where: Any) -> Any:
             """A relative path was relative to where the run was started."""
-            if where is None or "://" in where or not (began_in / Path(where).parts[0]).exists():
-                return where
-            return str(began_in / where)
+            if isinstance(where, list):
+                return tuple(map(found, where))
+            for name, equals, place in (("", "", where), str(where).partition("=")):
+                if place and "://" not in place and (began_in / Path(place).parts[0]).exists():
+                    return f"{name}{equals}{began_in / place}"
+            return where
 
         return replace(config, data=found(config.data), val_data=found(config.val_data), workers=None)
 

@@ -8,11 +8,11 @@ from trainer.checkpoint import disk
 from trainer.checkpoint.manifest import FORMAT, RECIPE, refuse_newer
 from trainer.config import settings
 from trainer.errors import InputError
-from trainer.sources.options import DataConfig
+from trainer.sources.options import DataConfig, TextDataConfig
 
 
 def write_recipe(folder: Path, config: DataConfig, **learnt: Any) -> None:
-    general = {field.name for field in fields(DataConfig)}
+    general = {field.name for field in fields(TextDataConfig)}
     own = {name: value for name, value in settings(config).items() if name not in general}
     disk.write_json(folder / RECIPE, {"format": FORMAT, "recipe": config._recipe, "settings": own} | learnt)
 

@@ -127,6 +127,9 @@ class RunFolder:
         """The record of a run that has anything to lose."""
         return self.record() if self.has_progress() or read_metrics(self.path) else None
 
+    def has_release_1_order(self) -> bool:
+        return (record := self._begun()) is not None and keeps_release_1_order(record)
+
     def with_its_warmup(self, config: Config) -> Config:
         """The default warm-up is a share of the run, and must not move when the run is made longer."""
         if config.warmup is not None or (record := self._begun()) is None:
@@ -151,12 +154,12 @@ class RunFolder:
         names = [name for name in known if old[name] != new[name]]
         changes = {flag(name): (old[name], new[name]) for name in names}
         fixed = [flag(name) for name in names if name in marked(type(config), FIXED)]
-        labels = {"train": "the training data", "val": "the validation data"}
+        labels = {"train": "the training data", "val": "the validation data", "weights": "the mixture"}
         # A frozen model that the stored run did not declare cannot be compared.
         for key in (key for key in data or {} if key in record["data"]):
             if data and record["data"][key] != data[key]:
                 changes[name := labels.get(key, f"the {key}")] = (record["data"][key], data[key])
-                if key == "train":
+                if key == "train" or key.startswith("source "):
                     fixed.append(name)
         refused = fixed if config.allow_change else list(changes)
         if refused:
@@ -182,6 +185,7 @@ class RunFolder:
             "made_by": "accelerate-trainer",
             "format": FORMAT,
             "recipe": config._recipe,
+            "order": 1 if self.has_release_1_order() else 2,
             "settings": settings(config),
             "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
             "versions": _versions(),
@@ -194,6 +198,11 @@ class RunFolder:
                 write(scratch)
 
 
+def keeps_release_1_order(record: dict[str, Any]) -> bool:
+    """A run that began before there were lanes reads its streams to the end as it did then."""
+    return record.get("order", 1) == 1
+
+
 def _assets_of(path: Path) -> Path | None:
     """Of a run, a checkpoint in a run, or an exported model."""
     run = path.resolve().parent.parent if (path / MANIFEST).exists() else path
@@ -201,6 +210,10 @@ def _assets_of(path: Path) -> Path | None:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        value = ", ".join(
+            f"{name} {part:g}" if isinstance(part, float) else f"{name} {part}" for name, part in value.items()
+        )
     return "unset" if value is None else f"[{value}]" if "," in str(value) else str(value)
 
 

@@ -12,8 +12,8 @@ from trainer.backends.launcher import command_line
 from trainer.backends.piece import Piece
 from trainer.backends.tuning import is_compiled
 from trainer.checkpoint.reader import Checkpoint
-from trainer.data.batches import Batches, Data
-from trainer.data.indexed import Rows
+from trainer.data.batches import Batches
+from trainer.data.description import describe_training, size_in_words
 from trainer.messages import listing, say, tallies, warn
 from trainer.report.flops import counting_flops
 from trainer.report.histograms import histograms_of
@@ -57,16 +57,15 @@ class Logbook:
         total = sum(map(math.prod, backend.shapes.values()))
         frozen = sum(math.prod(backend.shapes[name]) for name in backend.frozen)
         trainable = f" ({total - frozen:,} trainable)" if frozen else ""
-        sets = ", ".join(f"{name} {_size(data, config.val_rows)}".strip() for name, data in setup.val.items())
-        say(f"{total:,} parameters{trainable} | train {_size(setup.train, None)} | validation {sets or 'none'}")
+        sets = ", ".join(f"{name} {size_in_words(data, config.val_rows)}".strip() for name, data in setup.val.items())
+        say(f"{total:,} parameters{trainable} | train {size_in_words(setup.train, None)} | validation {sets or 'none'}")
         further = {learner.name: learner.backend for learner in self._learners.all[1:]}
         further |= {f"{name} (frozen)": own for name, own in self._learners.frozen.backends.items()}
         for name, own in further.items():
             say(f"{name}: {sum(map(math.prod, own.shapes.values())):,} parameters")
         if len(setup.val) > 1:
             say(f"the best step is decided by {monitored(config.monitor, list(setup.val))[0]}")
-        if isinstance(setup.train, Rows) and setup.train.counts:
-            say(f"while preparing the data: {tallies(setup.train.counts)}")
+        describe_training(setup.train, setup.val, config, launch["processes"])
         modes = {name: module.training for name, module in setup.task.model.named_modules()}
         if resting := [name for name, training in modes.items() if not training and modes[name.rpartition(".")[0]]]:
             say(f"left in eval mode, as the task has them: {listing(resting, 3)}")
@@ -108,7 +107,7 @@ class Logbook:
         ledger = self._ledger
         ledger.settle()
         speed = self.speed.take()
-        means = ledger.take() | {f"data/{name}": n for name, n in self._batches.counts().items()} if speed else {}
+        means = ledger.take() | {f"data/{name}": n for name, n in self._batches.figures().items()} if speed else {}
         self.log(step, means | dict(values) | speed)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -151,9 +150,3 @@ def _device_name(device: torch.device) -> str:
     if device.type == "cpu":
         return f"cpu, {torch.get_num_threads()} thread(s)"
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
-
-
-def _size(data: Data, most: int | None) -> str:
-    if isinstance(data, Rows):
-        return f"{min(len(data), most or len(data)):,} examples"
-    return "held out of the stream" if data.holdout == "only" else "streamed"

@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from trainer.errors import BadRecord, InputError
@@ -29,12 +30,21 @@ def _arrow_errors(file: File, kind: str) -> Iterator[None]:
 
 
 @contextmanager
-def _parquet(file: File, footer: Any = None) -> Iterator[Any]:
+def _parquet(file: File) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
-    with _arrow_errors(file, "Parquet"), file.open() as content:
+    with _arrow_errors(file, "Parquet"), file.open(buffer_bytes=1 << 12) as content:
         # Page by page, so that a huge row group is no burden.
-        yield pq.ParquetFile(content, metadata=footer, buffer_size=1 << 18, pre_buffer=False)
+        yield pq.ParquetFile(content, metadata=_footer(file, file.version), buffer_size=1 << 20, pre_buffer=False)
+
+
+@lru_cache(maxsize=16)
+def _footer(file: File, _version: Any) -> Any:
+    """It lists every row group, so parsing it for each of them would take quadratic time."""
+    import pyarrow.parquet as pq
+
+    with file.open(buffer_bytes=1 << 12) as content:
+        return pq.read_metadata(content)
 
 
 def _numbered(batches: Iterable[Any], file: File, first: int, start: int) -> Iterator[Row]:
@@ -48,10 +58,10 @@ def _numbered(batches: Iterable[Any], file: File, first: int, start: int) -> Ite
         number += len(batch)
 
 
-def class_names_in(schema: Any) -> dict[str, list[str]]:
-    """The names of ClassLabel columns, which `datasets` keeps in the schema."""
+def features_in(schema: Any) -> dict[str, dict[str, Any]]:
+    """What `datasets` notes in the schema about each column, such as its class names, or that it holds images."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return {column: kind["names"] for column, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+    return {column: kind for column, kind in features.items() if isinstance(kind, dict)}
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class RowGroup:
     first_row: int
     batch_rows: int
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         with _parquet(self.file) as parquet:
             batches = parquet.iter_batches(self.batch_rows, [self.index], use_threads=False)
             yield from _numbered(batches, self.file, self.first_row, start)
@@ -94,11 +104,10 @@ class ArrowFile:
         import pyarrow as pa
 
         file = self.file
-        # Mapped, the rows before a resume's position are passed over without being read.
-        with _arrow_errors(file, "Arrow"), pa.memory_map(file.location) if file.is_local else file.open() as content:
+        with _arrow_errors(file, "Arrow"), file.open() as content:  # mapped, a file that is cut would end the process
             yield (pa.ipc.open_file if file.head(6) == b"ARROW1" else pa.ipc.open_stream)(content)
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         with self._reader() as reader:
             batches = (
                 map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
@@ -116,7 +125,7 @@ class Tar:
 
     file: File
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         with self.file.open() as content:
             try:
                 archive = tarfile.open(fileobj=content, mode="r:" if self.file.can_seek else "r|")  # noqa: SIM115
@@ -173,6 +182,6 @@ class ImageFiles:
 
     images: Sequence[tuple[File, str]]
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         for file, label in self.images[start:]:
             yield {"image": file, "label": label, WHERE: str(file)}

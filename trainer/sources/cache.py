@@ -1,4 +1,4 @@
-"""Prepared data on disk, made once and shared by runs and processes."""
+"""Prepared data on disk, made once and shared by runs and processes. What is damaged is made again."""
 
 import hashlib
 import json
@@ -7,11 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import FileLock
 
 from trainer import __version__
 from trainer.checkpoint import disk
 from trainer.errors import TrainerError
+from trainer.messages import warn
+
+_LAYOUT, _DIGESTS = 2, "digests.json"
 
 
 def cache_root() -> Path:
@@ -21,21 +25,38 @@ def cache_root() -> Path:
 
 def cached(kind: str, key: Any, fill: Callable[[Path], None]) -> Path:
     """The folder for `key`, which `fill` fills the first time. It appears whole or not at all."""
-    name = hashlib.sha256(json.dumps([__version__, key]).encode()).hexdigest()[:24]
+    name = hashlib.sha256(json.dumps([__version__, _LAYOUT, key]).encode()).hexdigest()[:24]
     folder = cache_root() / f"{kind}-{name}"
-    if not folder.exists():
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_name(f".{folder.name}.lock")):
-                if not folder.exists():
-                    with disk.new_folder(folder) as scratch:
-                        fill(scratch)
-        except OSError as error:
-            raise TrainerError(
-                f"cannot write the data cache in {folder.parent}: {error.strerror or error}. "
-                "Set TRAINER_CACHE to a folder with room"
-            ) from error
+    if _is_sound(folder):
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not _is_sound(folder):  # another process may have made it meanwhile
+                if folder.exists():
+                    warn(f"the data cache {folder} is damaged, so it is rebuilt")
+                with disk.new_folder(folder) as scratch:
+                    fill(scratch)
+                    disk.write_json(scratch / _DIGESTS, {path.name: _digest(path) for path in scratch.iterdir()})
+    except OSError as error:
+        raise TrainerError(
+            f"cannot write the data cache in {folder.parent}: {error.strerror or error}. "
+            "Set TRAINER_CACHE to a folder with room"
+        ) from error
     return folder
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        digests = dict(disk.read_json(folder / _DIGESTS))
+        return bool(digests) and all(_digest(folder / name) == expected for name, expected in digests.items())
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def cached_json(kind: str, key: Any, compute: Callable[[], Any]) -> Any:

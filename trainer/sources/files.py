@@ -1,23 +1,20 @@
 """One data file, wherever it lies and however it is compressed."""
 
-import bz2
-import gzip
 import io
-import lzma
 import os
 import shutil
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import filetype
 import xxhash
 
-from trainer.errors import InputError
-from trainer.sources import remote
+from trainer.errors import DataChanged, InputError, TrainerError
 from trainer.sources.cache import cached
 
 FORMATS = {
@@ -32,155 +29,176 @@ FORMATS = {
     ".arrow": "arrow",
 }
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
-_MAGIC = {b"\x1f\x8b": "gzip", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
 _WHOLE_HASH_BYTES, _SAMPLED_FILES, _SAMPLE_BYTES = 1 << 30, 64, 1 << 16
+_SHORT_READS, _LONG_READS = 1 << 12, 1 << 20
+
+
+def _shown(location: str) -> str:
+    """A URL loses its query, where a signed one keeps its secret."""
+    return location.partition("?")[0] if "://" in location else location
 
 
 def format_of(name: str) -> str | None:
-    path = PurePosixPath(remote.shown(name).lower() if "://" in name else name.lower())
+    path = PurePosixPath(_shown(name).lower())
     return FORMATS.get(path.with_suffix("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix)
 
 
 @dataclass(frozen=True)
 class File:
+    """Once it has been looked at, it gives that content or raises DataChanged."""
+
     location: str
     shown_as: str | None = None
     """For a copy in the cache, where it came from."""
 
     def __str__(self) -> str:
-        return self.shown_as or (self.location if self.is_local else remote.shown(self.location))
+        return self.shown_as or _shown(self.location)
 
     @property
     def is_local(self) -> bool:
         return "://" not in self.location
 
-    @property
-    def _is_http(self) -> bool:
-        return self.location.startswith(("http://", "https://"))
-
     @cached_property
-    def _facts(self) -> tuple[int, Any, bool]:
-        """Size, version, and whether seeking is cheap."""
-        if self._is_http:
-            return remote.probe(self.location)
-        with self._readable():
-            if self.is_local:
-                status = os.stat(self.location)
-                return status.st_size, status.st_mtime_ns, True
-            import fsspec
+    def _first_seen(self) -> Any:
+        if not self.is_local:
+            from trainer.sources.remote import Remote  # its libraries take a while to import
 
-            system, path = fsspec.url_to_fs(self.location)
-            return system.size(path), system.ukey(path), True
+            return Remote(self.location, str(self))
+        with self._readable():
+            return _Local(self.location, str(self))
 
     @property
     def size(self) -> int:
-        return self._facts[0]
+        return self._first_seen.size
+
+    @property
+    def version(self) -> tuple[int, str | None]:
+        return self.size, self._first_seen.version
 
     @property
     def can_seek(self) -> bool:
-        return self._facts[2] and self.compression is None
+        return self._first_seen.can_seek and self.compression is None
 
-    @property
+    def require_unchanged(self) -> None:
+        self._first_seen.require_unchanged()
+
+    @cached_property
     def identity(self) -> list[Any]:
-        """Changes when the file does: a key for caches."""
-        return [os.path.abspath(self.location) if self.is_local else str(self), *self._facts[:2]]
+        """Changes when the file does: a key for caches. Where a server names no version, it takes reading the file."""
+        place = os.path.abspath(self.location) if self.is_local else self.location
+        size, mark = self.version
+        return [place, size, mark or _whole_digest([self], xxhash.xxh3_64())]
 
     @cached_property
     def compression(self) -> str | None:
-        """By its first bytes, since names lie."""
-        with self.open_raw() as raw:
-            start = raw.read(10)
-        if start[:3] == b"BZh" and start[4:] == b"1AY&SY":
-            return "bz2"
-        if start[:4] == b"PK\3\4" and str(self).lower().endswith(".zip"):
-            return "zip"
-        return next((name for magic, name in _MAGIC.items() if start.startswith(magic)), None)
+        """By its first bytes, since names lie. A workbook is a zip too."""
+        from fsspec.utils import compressions
+
+        with self.open_raw(_SHORT_READS) as raw:
+            ending = getattr(filetype.archive_match(raw.read(512)), "extension", None)
+        return None if ending == "zip" and not str(self).lower().endswith(".zip") else compressions.get(ending)
 
     @contextmanager
     def _readable(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ImportError) as error:
-            raise InputError(f"cannot read {self}: {getattr(error, 'strerror', None) or error}") from error
+        except OSError as error:
+            raise InputError(f"cannot read {self}: {error.strerror or error}") from error
 
-    def open_raw(self) -> Any:
-        if self._is_http:
-            return io.BufferedReader(remote.RemoteFile(self.location, self.size, self._facts[1]), 1 << 16)
+    def open_raw(self, buffer_bytes: int = _LONG_READS) -> Any:
+        if not self.is_local:
+            from trainer.sources.remote import RemoteFile
+
+            return io.BufferedReader(RemoteFile(self._first_seen), buffer_bytes)
+        self.require_unchanged()
         with self._readable():
-            if self.is_local:
-                return open(self.location, "rb")
-            import fsspec
-
-            return fsspec.open(self.location, "rb").open()
+            return io.BufferedReader(_LocalFile(self._first_seen), min(buffer_bytes, 1 << 16))
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
+    def open(self, buffer_bytes: int = _LONG_READS) -> Iterator[Any]:
         """The decompressed bytes. Damage that reading runs into is reported with the file's name."""
-        with self.open_raw() as raw:
+        from fsspec.compression import compr
+
+        with self.open_raw(buffer_bytes) as raw:
+            if self.compression is None:
+                with self._readable():
+                    yield raw
+                return
             try:
-                with self._decompressed(raw) as content:
+                with self._only_member(raw) if self.compression == "zip" else compr[self.compression](raw) as content:
                     yield content
-            except (OSError, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:
+            except (TrainerError, MemoryError):
+                raise
+            except Exception as error:  # each codec has errors of its own
                 raise InputError(f"{self} is damaged or cut short: {error}. Get a sound copy") from error
 
-    def _decompressed(self, raw: Any) -> Any:
-        match self.compression:
-            case "gzip":
-                return gzip.open(raw)
-            case "bz2":
-                return bz2.open(raw)
-            case "xz":
-                return lzma.open(raw)
-            case "zstd" | "lz4" as codec:
-                import pyarrow as pa
-
-                return io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(raw, "r"), codec))
-            case "zip":
-                return _only_member(self, raw)
-        return raw
+    def _only_member(self, raw: Any) -> Any:
+        """fsspec would take the first without a word."""
+        archive = zipfile.ZipFile(raw)
+        members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+        if len(members) != 1:
+            raise InputError(f"{self} holds {len(members)} files. Unpack it and give the folder")
+        return archive.open(members[0])
 
     def head(self, size: int) -> bytes:
-        with self.open() as content:
+        with self.open(max(size, _SHORT_READS)) as content:
             return bytes(content.read(size))
 
-    def downloaded(self) -> "File":
-        return self if self.is_local else self._copied("download", self.open_raw)
-
-    def unpacked(self) -> "File":
-        return self._copied("unpacked", self.open)
-
-    def _copied(self, kind: str, opener: Callable[[], Any]) -> "File":
+    def local_copy(self, unpacked: bool = False) -> "File":
         def fill(folder: Path) -> None:
-            with (folder / "file").open("wb") as copy, opener() as source:
-                shutil.copyfileobj(source, copy, 1 << 20)
+            with (folder / "file").open("wb") as copy, self.open() if unpacked else self.open_raw() as content:
+                shutil.copyfileobj(content, copy, 8 * _LONG_READS)
 
-        return File(str(cached(kind, self.identity, fill) / "file"), str(self))
+        if self.is_local and not unpacked:
+            return self
+        return File(str(cached("copy", [self.identity, unpacked], fill) / "file"), str(self))
 
 
-def _only_member(file: File, raw: Any) -> Any:
-    import zipfile
+class _Local:
+    """A file on this machine as it was when the run first looked at it."""
 
-    try:
-        archive = zipfile.ZipFile(raw)
-    except zipfile.BadZipFile as error:
-        raise OSError(str(error)) from error
-    members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-    if len(members) != 1:
-        raise InputError(f"{file} holds {len(members)} files. Unpack it and give the folder")
-    return archive.open(members[0])
+    can_seek = True
+
+    def __init__(self, path: str, name: str) -> None:
+        self.path, self._name, status = path, name, os.stat(path)
+        self.size, self.version = status.st_size, str(status.st_mtime_ns)
+
+    def require_unchanged(self) -> None:
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            raise DataChanged(self._name, "was removed") from None
+        if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version):
+            raise DataChanged(self._name, "changed")
+
+
+class _LocalFile(io.FileIO):
+    def __init__(self, local: _Local) -> None:
+        super().__init__(local.path)
+        self._local = local
+
+    def readinto(self, buffer: Any) -> int | None:
+        size = super().readinto(buffer)
+        self._local.require_unchanged()
+        return size
+
+
+def _whole_digest(files: Sequence[File], hasher: Any) -> str:
+    for file in files:
+        with file.open_raw() as raw:
+            for block in iter(lambda: raw.read(_LONG_READS), b""):
+                hasher.update(block)
+    return hasher.hexdigest()
 
 
 def files_fingerprint(files: Sequence[File]) -> str:
     """Sizes and content, never names: all of up to 1 GiB of local files, else samples from evenly spaced ones."""
     hasher, total = xxhash.xxh3_64(), sum(file.size for file in files)
     hasher.update(repr([file.size for file in files]).encode())
-    whole = total <= _WHOLE_HASH_BYTES and all(file.is_local for file in files)
-    for file in files if whole else files[:: -(-len(files) // _SAMPLED_FILES)]:
-        with file.open_raw() as raw:
-            if whole:
-                for block in iter(lambda: raw.read(1 << 20), b""):
-                    hasher.update(block)
-                continue
+    if total <= _WHOLE_HASH_BYTES and all(file.is_local for file in files):
+        return f"{total:,} bytes, {_whole_digest(files, hasher)}"
+    for file in files[:: -(-len(files) // _SAMPLED_FILES)]:
+        with file.open_raw(_SAMPLE_BYTES) as raw:
             for start in (0, file.size // 2, max(0, file.size - _SAMPLE_BYTES)) if file.is_local else (0,):
                 raw.seek(start)
                 hasher.update(raw.read(_SAMPLE_BYTES))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from trainer.errors import BadRecord, InputError
+from trainer.errors import BadRecord, DataChanged, InputError
 from trainer.sources import limits
 from trainer.sources.files import File
 
@@ -43,6 +43,8 @@ def open_image(reference: bytes | File | Image.Image | None, where: str, least_s
             if image.getexif().get(_ORIENTATION, 1) != 1:
                 image = ImageOps.exif_transpose(image)
             return _as_rgb(image)
+    except DataChanged:
+        raise
     except Image.UnidentifiedImageError:
         raise BadRecord(f"{where}: it is not an image in a known format") from None
     except (OSError, ValueError, SyntaxError, EOFError, InputError, Image.DecompressionBombError) as error:

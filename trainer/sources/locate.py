@@ -33,7 +33,8 @@ class Located:
     """For images in folders, each one's class."""
 
 
-def locate(where: str, subset: str | None, want_images: bool) -> Located:
+def locate(where: str, subset: str | None, want_images: bool | None) -> Located:
+    """With `want_images` None, a folder's images are its data if they take the most room."""
     path = Path(os.path.expanduser(where))
     if "://" in where:
         located = _remote(where)
@@ -49,7 +50,7 @@ def locate(where: str, subset: str | None, want_images: bool) -> Located:
         if not files:
             raise InputError(f"no file matches {where}. Check the pattern, and quote it so that the shell leaves it")
         located = _sort_out(files, root, want_images, any_name=True)
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", where) and not format_of(where) and not path.parent.exists():
+    elif is_hub_name(where):
         return _hub_dataset(where, subset)
     else:
         siblings = [str(path.with_name(name)) for name in os.listdir(path.parent)] if path.parent.is_dir() else []
@@ -60,6 +61,12 @@ def locate(where: str, subset: str | None, want_images: bool) -> Located:
     if subset is not None:
         raise InputError(f"--subset applies to Hub datasets, and {where} is not one. Drop the flag")
     return located
+
+
+def is_hub_name(where: str) -> bool:
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", where)) and not format_of(where) and not Path(where).parent.exists()
+    )
 
 
 def _before_magic(parts: tuple[str, ...]) -> tuple[str, ...]:
@@ -80,21 +87,22 @@ def walk(root: Path) -> list[Path]:
     return found
 
 
-def _sort_out(paths: list[Path], root: Path, want_images: bool, any_name: bool = False) -> Located:
+def _sort_out(paths: list[Path], root: Path, want_images: bool | None, any_name: bool = False) -> Located:
     """Keep the files of the main format, and tell their splits from their names."""
     paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name.lower())]
     formats = {path: format_of(path.name) or ("other" if any_name else None) for path in paths}
     weights: Counter[str] = Counter()
     for path, kind in formats.items():
-        if kind and (want_images or kind != "image"):
+        if kind and (want_images is not False or kind != "image"):
             weights[kind] += File(str(path)).size
     if not weights:
+        images = "" if want_images is False else ", images"
         raise InputError(
-            f"{root} holds no data file (text, JSON, CSV, xlsx, Parquet, Arrow, tar{', images' * want_images}). "
+            f"{root} holds no data file (text, JSON, CSV, xlsx, Parquet, Arrow, tar{images}). "
             f"For files with other endings give a quoted glob, such as '{root}/**/*.py'"
         )
     holds_images = weights.keys() & {"parquet", "arrow", "webdataset"}
-    main = "image" if "image" in weights and not holds_images else weights.most_common(1)[0][0]
+    main = "image" if want_images and "image" in weights and not holds_images else weights.most_common(1)[0][0]
     used = [path for path in paths if formats[path] == main]
     located = (
         _image_folder(used, root)

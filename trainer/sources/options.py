@@ -45,3 +45,25 @@ class DataConfig(Config):
             raise InputError(f"--separator must be one character or `tab`, not {self.separator!r}")
         if self.streaming and self.epochs is not None:
             raise InputError("--epochs needs indexed data, since a stream's length is unknown. Give --steps")
+
+
+@dataclass(kw_only=True)
+class TextDataConfig(DataConfig):
+    """For the recipes that take several sources."""
+
+    data: str | tuple[str, ...] | None = None  # type: ignore[assignment]
+    """A file, folder, glob, URL or Hub dataset. Several are mixed, and each may be written as NAME=WHERE."""
+    data_weights: tuple[float, ...] = field(default=(), metadata=FREE)
+    """How often each --data is drawn, such as 3 1. A resume compares them as part of the data."""
+    val_data: str | tuple[str, ...] | None = None  # type: ignore[assignment]
+    """One or several, like --data. By default each source's validation or test split, else 10% held out."""
+
+    def validate(self) -> None:
+        super().validate()
+        sources, weights = 1 if isinstance(self.data, str | None) else len(self.data), len(self.data_weights)
+        if sources != (weights or 1):
+            raise InputError(
+                f"--data has {sources} source(s) and --data-weights {weights} number(s). For a mixture give one weight "
+                "a source, as in `--data web.txt code.txt --data-weights 3 1`. For the shards of one source give "
+                "their folder, or a glob in quotes"
+            )

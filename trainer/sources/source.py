@@ -1,26 +1,35 @@
-"""The files of one split, as rows: in order for indexing, or as the units of a stream."""
+"""The files of one split: their units, their rows in order, and the `datasets` stream over them."""
 
 import codecs
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from trainer.data.fingerprint import digest
-from trainer.data.stream import Stream, Unit, good_rows
-from trainer.errors import BadRecord, InputError, suggestion
+from trainer.data.records import Tally
+from trainer.data.stream import Prepare, Stream
+from trainer.errors import BadRecord, InputError
 from trainer.messages import say
 from trainer.sources import binary, tables, text
-from trainer.sources.encoding import SAMPLE_BYTES, Span, detect_encoding
+from trainer.sources.encoding import encoding_of
 from trainer.sources.files import File, files_fingerprint, format_of
-from trainer.sources.locate import Located, locate, split_name
+from trainer.sources.locate import Located
 from trainer.sources.options import DataConfig
 from trainer.sources.rows import WHERE, Row
+from trainer.sources.spans import Span
 
 UNIT_BYTES = 4 << 20
 _IMAGES_A_UNIT = 256
+_SAMPLE_BYTES, _SEARCH_BYTES = 1 << 18, 1 << 26
 _MAGIC = {b"PAR1": "parquet", b"PK\3\4": "xlsx", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+
+
+class Unit(Protocol):
+    """A part of a source that opens by itself."""
+
+    def rows(self, start: int = 0) -> Generator[Any]:
+        """The rows from number `start` on, with a BadRecord in place of each corrupt one."""
 
 
 class Source:
@@ -29,7 +38,7 @@ class Source:
         self._config, self._usual, self._by_line = config, usual, by_line
         self._card_names = located.class_names
         self.folder_labels = [located.folder_classes[file] for file in files] if located.folder_classes else None
-        self.files = files if config.streaming else [file.downloaded() for file in files]
+        self.files = files if config.streaming else [file.local_copy() for file in files]
         self._detected: dict[str, None] = {}
         self.name = f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else str(files[0])
 
@@ -70,9 +79,14 @@ class Source:
         )
 
     @cached_property
+    def schema(self) -> Any:
+        """Only Parquet and Arrow files have one."""
+        return self.units[0].schema() if self.units and hasattr(self.units[0], "schema") else None
+
+    @cached_property
     def class_names(self) -> dict[str, list[str]]:
-        schema = getattr(self.units[0], "schema", None) if self.units else None
-        return (binary.class_names_in(schema()) if schema else {}) or self._card_names
+        features = binary.features_in(self.schema) if self.schema else {}
+        return {column: kind["names"] for column, kind in features.items() if "names" in kind} or self._card_names
 
     def file_of(self, row: Row) -> File:
         """A row's place is its file's name, then a line or a row after a comma."""
@@ -85,12 +99,24 @@ class Source:
     def _by_name(self) -> dict[str, File]:
         return {str(file): file for file in self.files}
 
-    def rows(self, counts: Counter[str]) -> Iterator[Row]:
-        return good_rows((row for unit in self.units for row in unit.rows()), self._config.skip_bad_rows, counts)
+    def tally(self, quiet: bool = False) -> Tally:
+        return Tally(self._config.skip_bad_rows, quiet)
 
-    def stream(self, prepare: Callable[[list[Any], Counter[str]], Sequence[Any]] | None = None) -> Stream:
+    def rows(self, tally: Tally | None = None) -> Iterator[Row]:
+        """Without a tally, what is skipped is left for a later pass to name."""
+        return (tally or self.tally(quiet=True)).sound(row for unit in self.units for row in unit.rows())
+
+    def dataset(self, finish: Any = None) -> Any:
+        """A `datasets.IterableDataset` with one shard a unit. `finish` makes the last changes to each row."""
+        from trainer.data.pipeline import dataset_over
+
         assert self.first_row  # an empty source is refused now
-        return Stream(self.units, self.fingerprint, prepare)
+        return dataset_over(self, finish)
+
+    def stream(self, prepare: Prepare) -> Stream:
+        from trainer.data.pipeline import shards_of
+
+        return Stream(shards_of(self.dataset()), prepare)
 
     def _units_of(self, file: File) -> Sequence[Unit]:
         if not (start := file.head(512) if file.size else b""):
@@ -111,15 +137,16 @@ class Source:
         if kind == "image":
             raise InputError(f"{file} is one image. Give a folder that holds a folder of images for each class")
         if kind != "webdataset" and file.compression:  # these are not read from front to back
-            file = file.unpacked()
+            file = file.local_copy(unpacked=True)
         makers: dict[str, Any] = {"arrow": binary.ArrowFile, "webdataset": binary.Tar, "xlsx": tables.Workbook}
         return binary.row_groups(file) if kind == "parquet" else [makers[kind](file)]
 
     def _text_units(self, file: File, kind: str) -> list[Unit]:
         config = self._config
-        encoding = codecs.lookup(config.encoding or detect_encoding(file, thorough=not config.streaming)).name
+        start = file.head(_SAMPLE_BYTES)
+        encoding = codecs.lookup(config.encoding or encoding_of(self._telling_part(file, start), str(file))).name
         try:
-            sample = file.head(SAMPLE_BYTES).decode(encoding, "replace")
+            sample = start.decode(encoding, "replace")
         except UnicodeError as error:
             raise InputError(f"{file} is not valid {encoding}: {error}. Give its --encoding") from error
         span, how = Span(file, encoding), f"{encoding}, {file.compression}" if file.compression else encoding
@@ -138,36 +165,10 @@ class Source:
         starts = range(0, file.size, UNIT_BYTES)
         return [reader(Span(file, encoding, start, min(start + UNIT_BYTES, file.size))) for start in starts]
 
-
-Sources = tuple[Source, Source | None]
-
-
-def open_sources(config: DataConfig, usual: str, by_line: bool = False) -> Sources:
-    """The training source, and the validation source if there is one. For scoring, both are --val-data."""
-
-    def source(located: Located, split: str) -> Source:
-        return Source(located.splits[split], located, config, usual, by_line)
-
-    def choose(located: Located, where: str, given: str | None, *usual_splits: str) -> str | None:
-        names = list(located.splits)
-        if given and split_name(given) not in names:
-            raise InputError(f"{where} has no split {given!r}, only {', '.join(names)}.{suggestion(given, names)}")
-        return split_name(given) if given else next((name for name in usual_splits if name in names), None)
-
-    want_images = usual == "parquet"
-    val = None
-    if config.val_data is not None:
-        other = locate(config.val_data, config.subset if config.val_data == config.data else None, want_images)
-        val = source(other, choose(other, config.val_data, config.val_split, "validation", "test", *other.splits) or "")
-        if config.data is None:
-            return val, val
-    if config.data is None:
-        raise InputError("--data is missing. Give a file, a folder, a glob, a URL or a Hub name")
-    located = locate(config.data, config.subset, want_images)
-    only = list(located.splits) if len(located.splits) == 1 else []
-    if (split := choose(located, config.data, config.split, "train", *only)) is None:
-        raise InputError(f"{config.data} has the splits {', '.join(located.splits)}. Name one with --split")
-    usable = (name for name in ("validation", "test") if name != split)
-    if val is None and (val_split := choose(located, config.data, config.val_split, *usable)):
-        val = source(located, val_split)
-    return source(located, split), val
+    def _telling_part(self, file: File, start: bytes) -> bytes:
+        """Indexed data is read whole anyway, so it can be searched past an all-ASCII start."""
+        if self._config.streaming or not start.isascii() or b"\0" in start:
+            return start
+        with file.open() as content:
+            blocks = (content.read(_SAMPLE_BYTES) for _ in range(_SEARCH_BYTES // _SAMPLE_BYTES))
+            return next((block.replace(b"\0", b"") for block in blocks if not block.isascii()), start)

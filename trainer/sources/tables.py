@@ -13,9 +13,9 @@ from typing import Any
 from trainer.errors import BadRecord, InputError, require
 from trainer.messages import say
 from trainer.sources import limits
-from trainer.sources.encoding import Span
 from trainer.sources.files import File
 from trainer.sources.rows import WHERE, column_key, tidy
+from trainer.sources.spans import Span
 
 _SEPARATORS = "\t;|,"  # in a tie the comma loses: it is the one that also stands in numbers and names
 _SAMPLE_ROWS = 200
@@ -50,7 +50,7 @@ class Csv:
     span: Span
     separator: str
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         yield from itertools.islice(_records(self._cells(), self.span.file), start, None)
 
     def _cells(self) -> Iterator[Cells | BadRecord]:
@@ -107,7 +107,7 @@ def _unwrapped(text: str) -> str:
 class Workbook:
     file: File
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         yield from itertools.islice(_records(self._cells(), self.file), start, None)
 
     def _cells(self) -> Iterator[Cells]:

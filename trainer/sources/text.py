@@ -9,12 +9,13 @@ from typing import Any
 
 from trainer.errors import BadRecord, InputError
 from trainer.sources import limits
-from trainer.sources.encoding import Span
-from trainer.sources.rows import CONTINUES, WHERE
+from trainer.sources.rows import CONTINUES, WHERE, Row
+from trainer.sources.spans import Span
 
 _BLOCK_CHARACTERS = 1024
 _TOO_LONG = f"the record is longer than the limit of {limits.RECORD_CHARACTERS:,} characters"
 _TOO_DEEP = f"the record is nested deeper than the limit of {limits.NESTING} levels"
+_DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -24,7 +25,7 @@ class TextBlocks:
 
     span: Span
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         yield from itertools.islice(self._blocks(), start, None)
 
     def _blocks(self) -> Iterator[Any]:
@@ -42,25 +43,25 @@ class TextBlocks:
             line += bool(piece and piece[-1] == "\n")
 
 
-def _filled_lines(span: Span) -> Iterator[tuple[int, str]]:
-    def blocks() -> Iterator[list[tuple[int, str]]]:
-        first = 1
-        for lines in span.lines(limits.RECORD_CHARACTERS):
-            if max(map(len, lines)) > limits.RECORD_CHARACTERS:
-                at = next(at for at, line in enumerate(lines) if len(line) > limits.RECORD_CHARACTERS)
-                raise InputError(f"{span.where(first + at)}: {_TOO_LONG}. Split it")
-            yield [(number, line) for number, line in enumerate(lines, first) if line and not line.isspace()]
-            first += len(lines)
-
-    return itertools.chain.from_iterable(blocks())
+def _filled_lines(span: Span, start: int) -> Iterator[list[tuple[int, str]]]:
+    """Blocks of numbered lines, without the first `start` lines."""
+    first = 1
+    for lines in span.lines(limits.RECORD_CHARACTERS):
+        if max(map(len, lines)) > limits.RECORD_CHARACTERS:
+            at = next(at for at, line in enumerate(lines) if len(line) > limits.RECORD_CHARACTERS)
+            raise InputError(f"{span.where(first + at)}: {_TOO_LONG}. Split it")
+        filled = [(number, line) for number, line in enumerate(lines, first) if line and not line.isspace()]
+        if start < len(filled):
+            yield filled[start:]
+        first, start = first + len(lines), max(start - len(filled), 0)
 
 
 @dataclass(frozen=True)
 class TextLines:
     span: Span
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
-        for number, line in itertools.islice(_filled_lines(self.span), start, None):
+    def rows(self, start: int = 0) -> Generator[Any]:
+        for number, line in itertools.chain.from_iterable(_filled_lines(self.span, start)):
             where, flaw = self.span.where(number), self.span.flaw(line)
             yield BadRecord(f"{where}: {flaw}") if flaw else {"text": line.strip(), WHERE: where}
 
@@ -69,22 +70,43 @@ class TextLines:
 class JsonLines:
     span: Span
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
-        span, decoder = self.span, json.JSONDecoder(strict=False)
-        before, _, after = span.where(-1).rpartition("-1")
-        for number, line in itertools.islice(_filled_lines(span), start, None):
-            where = f"{before}{number}{after}"
-            if flaw := span.flaw(line):
-                yield BadRecord(f"{where}: {flaw}")
+    def rows(self, start: int = 0) -> Generator[Any]:
+        before, _, after = self.span.where(-1).rpartition("-1")
+        for block in _filled_lines(self.span, start):
+            if (rows := self._all_at_once([line for _, line in block])) is None:
+                yield from (self._record(line, f"{before}{number}{after}") for number, line in block)
                 continue
-            try:
-                # `decode` also passes over spaces at both ends, which takes as long as the rest.
-                value, end = decoder.raw_decode(line) if line[0] == "{" else (None, 0)
-                yield _row(value if end == len(line) else decoder.decode(line), line, where)
-            except RecursionError:
-                yield BadRecord(f"{where}: {_TOO_DEEP}")
-            except ValueError as error:
-                yield BadRecord(f"{where}: it is not valid JSON ({_cause(error)})")
+            for row, (number, _) in zip(rows, block, strict=True):
+                row[WHERE] = f"{before}{number}{after}"
+            yield from rows
+
+    def _all_at_once(self, lines: list[str]) -> list[Row] | None:
+        """Parsed as one array, lines take half the time. None if any of them needs a look of its own."""
+        joined = ",".join(lines)
+        if self.span.flaw(joined) or any(line[0] != "{" or line[-1] != "}" for line in lines):
+            return None
+        try:
+            rows = _DECODER.decode(f"[{joined}]")
+        except (ValueError, RecursionError):
+            return None
+        is_nested = "[" in joined or joined.count("{") > len(lines)
+        if (
+            len(rows) != len(lines)
+            or set(map(type, rows)) != {dict}
+            or (is_nested and any(map(_is_too_deep, rows, lines)))
+        ):
+            return None
+        return rows
+
+    def _record(self, line: str, where: str) -> Any:
+        if flaw := self.span.flaw(line):
+            return BadRecord(f"{where}: {flaw}")
+        try:
+            return _row(_DECODER.decode(line), line, where)
+        except RecursionError:
+            return BadRecord(f"{where}: {_TOO_DEEP}")
+        except ValueError as error:
+            return BadRecord(f"{where}: it is not valid JSON ({_cause(error)})")
 
 
 @dataclass(frozen=True)
@@ -93,11 +115,11 @@ class JsonValues:
 
     span: Span
 
-    def rows(self, start: int = 0, epoch: int = 0, seed: int = 0) -> Generator[Any]:
+    def rows(self, start: int = 0) -> Generator[Any]:
         yield from itertools.islice(self._records(), start, None)
 
     def _records(self) -> Iterator[Any]:
-        span, decode = self.span, json.JSONDecoder(strict=False).raw_decode
+        span, decode = self.span, _DECODER.raw_decode
         pieces, text, at, line = span.pieces(1 << 16), "", 0, 1
         in_array, alone = False, True
 
@@ -173,14 +195,15 @@ def _row(value: Any, source: str, where: str) -> Any:
         return {"text": value, WHERE: where}
     if type(value) is not dict:
         return BadRecord(f"{where}: a record must be a JSON object, and this is {json.dumps(value)[:40]}")
-    is_nested = "[" in source or source.find("{", 1) > 0
-    if is_nested and source.count("{") + source.count("[") > limits.NESTING and _is_too_deep(value):
+    if _is_too_deep(value, source):
         return BadRecord(f"{where}: {_TOO_DEEP}")
     value[WHERE] = where
     return value
 
 
-def _is_too_deep(value: Any) -> bool:
+def _is_too_deep(value: Any, source: str) -> bool:
+    if source.count("{") + source.count("[") <= limits.NESTING:
+        return False
     level = [value]
     for _ in range(limits.NESTING):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))

@@ -21,11 +21,13 @@ from torch.overrides import TorchFunctionMode
 from trainer.backends.buffers import held_still
 from trainer.backends.gradients import clip_any
 from trainer.backends.ranks import Ranks
-from trainer.data.batches import Data, fingerprint, make_examples, training_jobs
 from trainer.data.collate import map_tensors, to_device
-from trainer.data.examples import Job
+from trainer.data.examples import Job, make_examples
 from trainer.data.fingerprint import digest
 from trainer.data.indexed import Rows, plain_label
+from trainer.data.opening import Single, fingerprint, singles
+from trainer.data.orders import training_jobs
+from trainer.data.records import Tally
 from trainer.errors import TrainerError
 from trainer.messages import listing
 from trainer.seeding import seed_globals
@@ -126,7 +128,7 @@ class Probes:
         with evaluation_mode([self._model], self._device), held_still([self._model]), self._spy:
             return without_gradients(work)
 
-    def _validation_batch(self, val: Data) -> Any:
+    def _validation_batch(self, val: Single) -> Any:
         items = torch.arange(min(4, len(val))).numpy() if isinstance(val, Rows) else [*self._raw_rows(val, 4)]
         config = replace(self._setup.config, micro_batch_size=4)
         loaded = make_examples(self._task, val, config, training=False)[Job(items, 0)]
@@ -137,9 +139,9 @@ class Probes:
             Outputs(Ranks(alone=True)).add(found, loaded.sizes[0])
         return batch
 
-    def _raw_rows(self, data: Data, most: int) -> Iterator[Any]:
+    def _raw_rows(self, data: Single, most: int) -> Iterator[Any]:
         if not isinstance(data, Rows):
-            yield from _for_a_while(data.in_order(True, Counter()), most)
+            yield from _for_a_while(data.in_order(Tally(skip_bad=True, quiet=True)), most)
             return
         for index in _for_a_while(range(len(data)), most):
             if data.may_draw:
@@ -197,14 +199,13 @@ class Probes:
         if not setup.val:
             raise Skipped("the task has no validation data")
         remedy = 'so validation flatters the model. Split before you copy or augment, or use val_data="holdout"'
-        train, *sets = (
-            Counter(digest([row]) for row in self._raw_rows(data, 100_000))
-            for data in (setup.train, *setup.val.values())
+        train, val = (
+            Counter(digest([row]) for data in sets.values() for row in self._raw_rows(data, 100_000))
+            for sets in (singles(setup.train), setup.val)
         )
-        val = sum(sets, Counter())
         shared = sum(count for key, count in val.items() if key in train)
         stored = (data for data in setup.val.values() if isinstance(data, Rows) and not data.may_draw)
-        if fingerprint(setup.train) in map(fingerprint, stored):
+        if set(map(fingerprint, singles(setup.train).values())) & set(map(fingerprint, stored)):
             raise Failed(f"the training and validation data are the same, {remedy}")
         # Data with few possible rows repeats by nature. That shows inside the training split too.
         natural = sum(count for count in train.values() if count > 1) / train.total() * val.total()
@@ -275,7 +276,8 @@ class Probes:
         """A loss or a collate that draws noise differs from split to split without coupling anything."""
         config = replace(self._setup.config, batch_size=8, micro_batch_size=8)
         job, _ = next(training_jobs(self._task, self._setup.train, config, None))
-        examples, collated = make_examples(self._task, self._setup.train, config, True).examples(job, []), set()
+        examples = make_examples(self._task, self._setup.train, config, True).examples(job, Tally(config.skip_bad_rows))
+        collated = set()
         for seed in (0, 1) if self._task.collate else ():
             seed_globals(seed)
             collated.add(digest([self._task.collate(copy.deepcopy(examples))]))  # type: ignore[misc]

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from trainer.checkpoint import disk
 from trainer.checkpoint.manifest import STATE, find_damage, list_checkpoints
+from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
-from trainer.data.batches import make_examples, training_jobs
-from trainer.data.examples import Job
+from trainer.data.examples import Job, make_examples
 from trainer.data.indexed import Rows
+from trainer.data.mixture import Mixture
+from trainer.data.orders import training_jobs
+from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.messages import say
 from trainer.report.console import figures
@@ -32,13 +35,13 @@ from trainer.training.setup import Setup, set_up
 def replay(build: Build, config: Config, step: int) -> None:
     folder = RunFolder(config.out)
     config = replace(folder.with_its_warmup(config), micro_batch_size=None, grad_accum=None)
-    setup = set_up(build, config, folder.earlier_assets(config.init_from))
+    setup = set_up(build, config, folder.earlier_assets(config.init_from), release_1_order=folder.has_release_1_order())
     folder.changes(setup.config, setup.fingerprints())  # with other settings it would show other examples
     if not 1 <= step <= (setup.config.steps or 0):
         raise InputError(f"--replay {step} is outside the run, whose steps are 1 to {setup.config.steps}")
     _refuse_uneven_steps(setup.config.batch_size, folder)
     first, size = _place_of(step, setup.config.batch_size, folder)
-    job, skipped = _job_at(first, size, setup, folder), []  # type: ignore[var-annotated]
+    job, skipped = _job_of(step, setup, folder), Tally(setup.config.skip_bad_rows, quiet=True)
     with borrowed_globals():
         examples = make_examples(setup.task, setup.train, setup.config, training=True).examples(job, skipped)
 
@@ -49,7 +52,7 @@ def replay(build: Build, config: Config, step: int) -> None:
         say(f"logged at step {logged['step']}: {figures(means, 'train/')}")
     for number, (item, example) in enumerate(zip(job.items, examples, strict=True)):
         say(f"\n[{number}]{_origin(setup.train, item)}\n{(setup.task.show or describe)(example)}")
-    for cause in skipped:
+    for cause in skipped.causes:
         say(f"\nreplaced by another example: {cause}")
     if all(pictures := [_picture(example) for example in examples]):
         say(f"\nthe images, as the model saw them, are in {_contact_sheet(pictures, step)}")
@@ -75,23 +78,31 @@ def _place_of(step: int, batch_size: int, folder: RunFolder) -> tuple[int, int]:
     return examples + (step - 1 - done) * size, size
 
 
-def _job_at(first: int, size: int, setup: Setup, folder: RunFolder) -> Job:
-    def jobs(position: dict[str, Any] | None, batch_size: int) -> Any:
-        return training_jobs(setup.task, setup.train, replace(setup.config, batch_size=batch_size), position)
-
-    position: dict[str, Any] | None = {"examples": first}
+def _job_of(step: int, setup: Setup, folder: RunFolder) -> Job:
+    """A stream or a mixture is followed from the last checkpoint before the step, with each step's own settings."""
+    done = step - 1
+    position: Any = {"examples": _place_of(step, setup.config.batch_size, folder)[0]}
     if not isinstance(setup.train, Rows):
-        # A stream is read from the last checkpoint before the step.
-        sound = (path for path in reversed(list_checkpoints(folder.checkpoints).values()) if not find_damage(path))
-        saved = (disk.read_json(path / STATE)["parts"]["data"]["position"] for path in sound)
-        position = next((position for position in saved if position["examples"] <= first), None)
-        if ahead := first - (position["examples"] if position else 0):
-            stride = math.gcd(ahead, size)
-            position = next(islice(jobs(position, stride), ahead // stride - 1, None))[1].state()
-    return next(jobs(position, size))[0]
+        kept = reversed(list_checkpoints(folder.checkpoints).items())
+        done, path = next(((at, path) for at, path in kept if at < step and not find_damage(path)), (0, None))
+        checkpoint = path and Checkpoint(path)
+        position = checkpoint and checkpoint.decode(checkpoint.state["parts"]["data"]["position"])
+    changes = (folder.record() or {}).get("changes", [])
+    for end in sorted({change["step"] for change in changes if done < change["step"] < step} | {step}):
+        data, later = setup.train, (c["from"] for c in changes if c["setting"] == "the mixture" and c["step"] >= end)
+        if isinstance(data, Mixture):
+            data = replace(data, shares=next(later, data.shares))
+            if gone := [name for name, share in data.shares.items() if share and name not in data.sources]:
+                raise InputError(f"step {end} drew from {gone[0]!r}. Put that source back, with a weight of 0")
+        config = replace(setup.config, batch_size=_place_of(end, setup.config.batch_size, folder)[1])
+        job, position = next(islice(training_jobs(setup.task, data, config, position), end - done - 1, None))
+        done = end
+    return job
 
 
 def _origin(data: Any, item: Any) -> str:
+    if isinstance(data, Mixture):
+        return f" {item.source}{_origin(data.sources[item.source], item.item)}"
     indexed = isinstance(data, Rows)
     row = item if not indexed else None if data.may_draw else data.row(int(item))
     where = row.get(WHERE) if isinstance(row, dict) else None

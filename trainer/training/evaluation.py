@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from trainer.backends.ranks import Ranks
-from trainer.data.batches import ValidationBatches
-from trainer.data.stream import SKIPPED
+from trainer.data.records import SKIPPED
+from trainer.data.validation import ValidationBatches
 from trainer.errors import InputError
 from trainer.report.metrics import validation_tag
 from trainer.seeding import borrowed_globals, derive, seed_globals
@@ -73,7 +73,7 @@ def score(
             count += batch.targets
         if task.outputs:  # small tensors that stay would keep the allocator from reusing each batch's memory
             sums.to_host()
-    total_count, skipped = map(int, ranks.sum(count, batches.counts[SKIPPED]))
+    total_count, skipped = map(int, ranks.sum(count, batches.tally.counts[SKIPPED]))
     if not total_count:
         raise InputError("the validation data has no example with a target. Give other validation data")
     totals = Totals.of(ranks.gather(vars(sums.read()))).counted(total_count)

@@ -9,8 +9,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.backends.buffers import held_still
 from trainer.config import Config
-from trainer.data.batches import Data, fingerprint, make_examples, open_data, training_jobs
+from trainer.data.examples import make_examples
 from trainer.data.indexed import Rows
+from trainer.data.opening import Data, Single, fingerprints, open_data
+from trainer.data.orders import training_jobs
 from trainer.errors import InputError
 from trainer.messages import listing
 from trainer.seeding import derive, seed_globals
@@ -24,18 +26,20 @@ class Setup:
     task: Task
     config: Config
     train: Data
-    val: dict[str, Data]
+    val: dict[str, Single]
     """By name. A task's only set has the empty name."""
 
     def fingerprints(self) -> dict[str, Any]:
-        val = "; ".join(
-            f"{name}: {fingerprint(data)}" if name else fingerprint(data) for name, data in self.val.items()
-        )
-        return {"train": fingerprint(self.train), "val": val or None}
+        return fingerprints(self.train, self.val)
 
 
 def set_up(
-    build: Build | Task, config: Config, earlier: Path | None, accumulation: int = 1, processes: int = 1
+    build: Build | Task,
+    config: Config,
+    earlier: Path | None,
+    accumulation: int = 1,
+    processes: int = 1,
+    release_1_order: bool = False,
 ) -> Setup:
     """`earlier` holds the assets of the run that this one resumes or starts from."""
     seed_globals(derive(config.seed, "build"))
@@ -49,7 +53,7 @@ def set_up(
         raise InputError(f"the task's model is a {type(task.model).__name__}. Give it an nn.Module")
     if not task.model.training:  # as from_pretrained leaves it
         task.model.train()
-    train, val = open_data(task)
+    train, val = open_data(task, release_1_order)
     _refuse_unusable_evaluation(task, config, list(val))
     resolved = config._resolved(accumulation, processes, len(train) if isinstance(train, Rows) else None)
     freeze(task)

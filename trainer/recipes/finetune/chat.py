@@ -1,7 +1,6 @@
 """Rows in the usual layouts as conversations, and those as tokens with the assistant's turns marked."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.stream import note_skipped
+from trainer.data.records import Tally
 from trainer.errors import BadRecord, InputError
 from trainer.messages import listing
 from trainer.recipes.finetune.config import FinetuneConfig
@@ -126,12 +125,11 @@ class ChatEncoder:
     tokenizer: Any
     layout: Layout
     context: int
-    skip_bad: bool
 
-    def __call__(self, rows: Iterable[Row], counts: Counter[str]) -> list[np.ndarray]:
-        return list(self.examples(rows, counts))
+    def __call__(self, rows: Iterable[Row], tally: Tally) -> list[np.ndarray]:
+        return list(self.examples(rows, tally))
 
-    def examples(self, rows: Iterable[Row], counts: Counter[str]) -> Iterator[np.ndarray]:
+    def examples(self, rows: Iterable[Row], tally: Tally) -> Iterator[np.ndarray]:
         running = np.empty(0, np.int32)
         for row in rows:
             if CONTINUES in row:  # a text file: it is cut into full sequences, and ends only where the next begins
@@ -145,16 +143,14 @@ class ChatEncoder:
             try:
                 ids, learnt = self._text(row) if self.layout.text else self._conversation(row)
             except BadRecord as bad:
-                if not self.skip_bad:
-                    raise bad.refusal() from None
-                note_skipped(str(bad), counts)
+                tally.corrupt(bad)
                 continue
             learnt[:1] = False  # nothing comes before it to predict it from
             if not (targets := np.flatnonzero(learnt[: self.context])).size:
-                counts["dropped_rows"] += 1
+                tally.counts["dropped_rows"] += 1
                 continue
             if learnt[self.context :].any():
-                counts["truncated_rows"] += 1
+                tally.counts["truncated_rows"] += 1
             yield np.where(learnt, ids, ~ids)[: targets[-1] + 1]
         if len(running) > 1:
             yield np.concatenate([~running[:1], running[1:]])

@@ -4,11 +4,11 @@ from typing import Literal
 
 from trainer.config import FIXED, FREE, SHAPE
 from trainer.errors import InputError
-from trainer.sources.options import DataConfig
+from trainer.sources.options import TextDataConfig
 
 
 @dataclass(kw_only=True)
-class FinetuneConfig(DataConfig):
+class FinetuneConfig(TextDataConfig):
     """Fine-tune a Hugging Face causal language model on conversations or text."""
 
     out: Path = Path("runs/finetune")
@@ -21,7 +21,7 @@ class FinetuneConfig(DataConfig):
     log_every: int = 10
     """Steps between log points. The last step always logs, evaluates and saves."""
     shuffle_window: int = 2000
-    """Rows of a stream that are shuffled together."""
+    """Rows of a stream that are shuffled at a time, over all lanes."""
     model: str | None = field(default=None, metadata=FREE | SHAPE)
     """A causal language model's Hub name or folder. A resume compares the weights behind it."""
     revision: str | None = field(default=None, metadata=FREE)

@@ -1,5 +1,4 @@
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.recipes.finetune.base import adapted, load_base, load_tokenizer, pinned
 from trainer.recipes.finetune.chat import ChatEncoder, Layout
@@ -62,8 +62,8 @@ class ChatPredictor(Predictor):
         configured, tokenizer = self.base.generation_config.eos_token_id, self.tokenizer
         stops = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
         # The token that ends a turn in training need not be among those.
-        encoder = ChatEncoder(tokenizer, Layout(prompt="prompt", response="completion"), 1 << 20, False)
-        (trial,) = encoder([{"prompt": "a", "completion": "b", WHERE: "a trial conversation"}], Counter())
+        encoder = ChatEncoder(tokenizer, Layout(prompt="prompt", response="completion"), 1 << 20)
+        (trial,) = encoder([{"prompt": "a", "completion": "b", WHERE: "a trial conversation"}], Tally(skip_bad=False))
         return stops | {int(trial[-1])} & tokenizer.added_tokens_decoder.keys()
 
     def decode(self, output: Tensor) -> list[dict[str, Any]]:

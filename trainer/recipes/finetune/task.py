@@ -1,4 +1,3 @@
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -11,38 +10,39 @@ from trainer.messages import say
 from trainer.recipes.finetune.base import hub_revision, load_base, load_tokenizer, pinned
 from trainer.recipes.finetune.chat import ChatEncoder, Layout, marked_text
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.data import load_examples
+from trainer.recipes.finetune.data import load_data
 from trainer.recipes.finetune.packing import choose_batches, count_targets
 from trainer.recipes.finetune.predictor import ChatPredictor
 from trainer.recipes.sampling import Sampling
 from trainer.recipes.saved import inherited, read_recipe
-from trainer.sources.source import Source, Sources, open_sources
+from trainer.sources.source import Source
+from trainer.sources.splits import Splits, open_splits
 from trainer.task import RecipeTask
 
 
 def build(config: FinetuneConfig, earlier: Path | None = None) -> RecipeTask:
-    train, val = open_sources(config, "json")
-    converses = Layout.of(train.first_row, config).text is None
+    splits = open_splits(config, "json")
+    converses = any(Layout.of(source.first_row, config).text is None for source in splits.train.values() or splits.all)
     recipe = earlier and (inherited(config, earlier) or read_recipe(earlier))
     config = pinned(config, recipe["settings"]["revision"] if recipe else None)
     config = replace(config, lr=config.lr or (2e-4 if config.method == "lora" else 2e-5))
     tokenizer = load_tokenizer(config.model or "", hub_revision(config))
     predictor = ChatPredictor(config, load_base(config), tokenizer, converses)
-    task: Any = task_for(predictor, config, (train, val))
+    task: Any = task_for(predictor, config, splits)
 
-    encoder = _encoder(predictor, train, config)
-    first = next(encoder.examples(islice(train.rows(Counter()), 100), Counter()), None)
     how = "packed" if task.loss.packed else "padded (this model cannot take packed ones)"
-    say(f"batches are {how}, rows cut at {encoder.context} tokens. What stands between ⟦ and ⟧ is learnt:")
-    say(marked_text(first, tokenizer) if first is not None else "(none of the first rows has a target)")
+    context = min(config.context, predictor.longest)
+    say(f"batches are {how}, rows cut at {context} tokens. What stands between ⟦ and ⟧ is learnt:")
+    for name, source in splits.train.items():
+        examples = _encoder(predictor, config, source).examples(islice(source.rows(), 100), source.tally(quiet=True))
+        shown = next((marked_text(first, tokenizer) for first in examples), "(none of the first rows has a target)")
+        say(f"{name}: {shown}" if name else shown)
     return task
 
 
-def task_for(predictor: ChatPredictor, config: FinetuneConfig, sources: Sources | None = None) -> RecipeTask:
-    train_data, val_data = (
-        load_examples(source, _encoder(predictor, source, config), config.streaming) if source else "holdout"
-        for source in sources or open_sources(config, "json")
-    )
+def task_for(predictor: ChatPredictor, config: FinetuneConfig, splits: Splits | None = None) -> RecipeTask:
+    splits = splits or open_splits(config, "json")
+    train_data, val_data = load_data(splits, partial(_encoder, predictor, config), config)
     batches = choose_batches(predictor.base, min(config.context, predictor.longest))
     return RecipeTask(
         config=config,
@@ -59,9 +59,9 @@ def task_for(predictor: ChatPredictor, config: FinetuneConfig, sources: Sources 
     )
 
 
-def _encoder(predictor: ChatPredictor, source: Source, config: FinetuneConfig) -> ChatEncoder:
+def _encoder(predictor: ChatPredictor, config: FinetuneConfig, source: Source) -> ChatEncoder:
     layout, context = Layout.of(source.first_row, config), min(config.context, predictor.longest)
-    return ChatEncoder(predictor.tokenizer, layout, context, config.skip_bad_rows)
+    return ChatEncoder(predictor.tokenizer, layout, context)
 
 
 def _preview(predictor: ChatPredictor, model: Any, batch: dict[str, Tensor]) -> dict[str, str]:

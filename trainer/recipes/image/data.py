@@ -1,34 +1,33 @@
 """Labelled images as rows, indexed or streamed, and the transforms that make pixels of them."""
 
 import itertools
-import json
 import math
 import os
 import random
 import statistics
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image, ImageOps
 
 from trainer.data.examples import SeededTransform
 from trainer.data.fingerprint import digest
-from trainer.data.indexed import Rows
-from trainer.data.stream import note_skipped
+from trainer.data.records import Tally
 from trainer.errors import BadRecord, InputError
 from trainer.messages import listing, say
 from trainer.recipes.classes import class_numbers, label_text, sorted_classes
 from trainer.recipes.image.config import ImageConfig
-from trainer.sources.blobs import Blobs, cached_blobs
 from trainer.sources.cache import cached_json
 from trainer.sources.files import File, files_fingerprint
 from trainer.sources.images import image_reference, open_image
+from trainer.sources.prepared import Prepared, PreparedRows, in_groups, prepared
 from trainer.sources.rows import WHERE, Row, cell, choose_column, columns_of
-from trainer.sources.source import Source, open_sources
+from trainer.sources.source import Source
+from trainer.sources.splits import open_sources
 
 LARGEST_DEFAULT_SIZE = 64
 
@@ -37,38 +36,42 @@ class Labelled:
     """Finds the image and the class's name in a source's rows."""
 
     def __init__(self, source: Source, config: ImageConfig, fallback_names: Sequence[str] = ()) -> None:
-        self.source, self._skip_bad, row = source, config.skip_bad_rows, source.first_row
+        self.source, row = source, source.first_row
         binary = [name for name in columns_of(row) if isinstance(row[name], bytes | dict)]
         self._image = choose_column(row, config.image_column, ("image", "img"), "--image-column", binary)
         usual = ("label", "labels", "fine_label", "cls", "class", "target")
         self._label = choose_column(row, config.label, usual, "--label", source.class_names)
         self.names = [label_text(name) for name in source.class_names.get(self._label, fallback_names)]
-        self.key, self.fingerprint = [source.cache_key, self._image, self._label, self.names], source.fingerprint
+        self._listed: list[File] | None = None
         if not (config.streaming or source.folder_labels) and isinstance(self._reference(row), File):
             # The rows only name their images, so those files are part of the data.
-            named = (listed["image"] for listed in self.rows(source.rows(Counter()), Counter()))
-            files = [file for file in named if isinstance(file, File) and os.path.isfile(file.location)]
-            self.key.append(digest(file.identity for file in files))
-            self.fingerprint += f", {files_fingerprint(files)}"
+            named = (listed["image"] for listed in self._every_row())
+            self._listed = [file for file in named if isinstance(file, File) and os.path.isfile(file.location)]
+
+    @property
+    def key(self) -> list[Any]:
+        listed = digest(file.identity for file in self._listed or ())
+        return [self.source.cache_key, self._image, self._label, self.names, listed]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.source.fingerprint + ("" if self._listed is None else f", {files_fingerprint(self._listed)}")
 
     def _reference(self, row: Row) -> bytes | File | None:
         return image_reference(cell(row, self._image), lambda: self.source.file_of(row))
 
-    def rows(self, rows: Iterable[Row], counts: Counter[str], size: int | None = None) -> Iterator[Row]:
-        """With a size, each image is decoded now."""
-        for row in rows:
-            try:
-                label = cell(row, self._label)
-                if label in (None, "", -1) or isinstance(label, list | dict):
-                    raise BadRecord(f"{row[WHERE]}: its {self._label!r} is {label!r}, which is not one class")
-                label = self.names[label] if type(label) is int and 0 <= label < len(self.names) else label_text(label)
-                image = self._reference(row)
-                pixels = square(open_image(image, row[WHERE], size), size) if size else image
-                yield {"image": pixels, "label": label, WHERE: row[WHERE]}
-            except BadRecord as bad:
-                if not self._skip_bad:
-                    raise bad.refusal() from None
-                note_skipped(str(bad), counts)
+    def _every_row(self) -> Iterator[Row]:
+        return self.source.tally(quiet=True).converted(self.row, self.source.rows())
+
+    def row(self, row: Row, size: int | None = None) -> Row:
+        """With a size, the image is decoded now."""
+        label = cell(row, self._label)
+        if label in (None, "", -1) or isinstance(label, list | dict):
+            raise BadRecord(f"{row[WHERE]}: its {self._label!r} is {label!r}, which is not one class")
+        label = self.names[label] if type(label) is int and 0 <= label < len(self.names) else label_text(label)
+        image = self._reference(row)
+        pixels = square(open_image(image, row[WHERE], size), size) if size else image
+        return {"image": pixels, "label": label, WHERE: row[WHERE]}
 
     def classes(self) -> list[str]:
         if self.names or self.source.folder_labels:
@@ -76,14 +79,14 @@ class Labelled:
 
         def scan() -> list[str]:
             say(f"reading {self.source.name} once to list its classes")
-            return sorted_classes({row["label"] for row in self.rows(self.source.rows(Counter()), Counter())})
+            return sorted_classes({row["label"] for row in self._every_row()})
 
         return list(cached_json("classes", self.key, scan))
 
     def survey(self) -> tuple[int, bool]:
         """A size that suits the first images, and whether they are all grey."""
         sides, grey = [], True
-        for row in itertools.islice(self.rows(self.source.rows(Counter()), Counter()), 32):
+        for row in itertools.islice(self._every_row(), 32):
             try:
                 image = open_image(row["image"], row[WHERE], 2 * LARGEST_DEFAULT_SIZE)
             except BadRecord:
@@ -124,51 +127,70 @@ class Numbering:
         return number
 
 
-class StoredImages(Rows):
-    """A blob is a class number, then pixels and their origin; or else a line with the origin, and the file."""
+@dataclass(frozen=True)
+class Numbered:
+    """Rows with their class's number."""
 
-    def __init__(self, blobs: Blobs, size: int | None, fingerprint: str) -> None:
-        super().__init__(blobs)
-        self._size, self.fingerprint, self.counts = size, fingerprint, blobs.counts
+    labelled: Labelled
+    numbering: Numbering
+    size: int | None = None
+
+    def __call__(self, rows: Iterable[Row], tally: Tally) -> list[Row]:
+        return list(self.rows(rows, tally))
+
+    def rows(self, rows: Iterable[Row], tally: Tally) -> Iterator[Row]:
+        for row in tally.converted(partial(self.labelled.row, size=self.size), rows):
+            yield row | {"label": self.numbering(row["label"], row[WHERE])}
+
+
+class StoredImages(PreparedRows):
+    """`content` holds the pixels if there is a size, and else the encoded image, unless `path` names its file."""
+
+    SCHEMA = pa.schema({"label": pa.int32(), "content": pa.large_binary(), "path": pa.binary(), "where": pa.binary()})
+
+    def __init__(self, made: Prepared, size: int | None) -> None:
+        super().__init__(made)
+        self._size, self._labels = size, self.columns["label"].to_numpy()
+
+    @staticmethod
+    def stored(row: Row) -> Row:
+        image = row["image"]
+        path = os.fsencode(image.identity[0]) if isinstance(image, File) else None
+        content = None if path else image.tobytes() if isinstance(image, np.ndarray) else image
+        return {"label": row["label"], "content": content, "path": path, "where": row[WHERE].encode(errors="replace")}
 
     def row(self, index: int) -> Row:
-        blob = self.data[index]
-        label = int.from_bytes(blob[:4], "little")
+        columns = self.columns
+        image: Any
         if self._size:
-            pixels = np.ndarray((self._size, self._size, 3), np.uint8, blob, 4)
-            return {"image": pixels, "label": label, WHERE: str(blob[4 + pixels.size :], "utf-8", "replace")}
-        header, _, content = bytes(blob[4:]).partition(b"\n")
-        where, path = json.loads(header)
-        return {"image": File(path) if path else content or None, "label": label, WHERE: where}
+            image = np.ndarray((self._size, self._size, 3), np.uint8, columns["content"][index].as_buffer())
+        elif path := columns["path"][index].as_py():
+            image = File(os.fsdecode(path))
+        else:
+            image = columns["content"][index].as_py()
+        return {"image": image, "label": int(self._labels[index]), WHERE: columns["where"][index].as_py().decode()}
 
     def labels(self, key: str | int) -> Sequence[int]:
-        return [int.from_bytes(self.data[index][:4], "little") for index in range(len(self))]
+        return self._labels.tolist()
 
 
 def load_images(labelled: Labelled, classes: list[str], config: ImageConfig) -> Any:
     source, numbering = labelled.source, Numbering(classes)
-
-    def numbered(rows: Iterable[Row], counts: Counter[str], size: int | None = None) -> Iterator[Row]:
-        return (row | {"label": numbering(row["label"], row[WHERE])} for row in labelled.rows(rows, counts, size))
-
     if config.streaming:
-        return source.stream(lambda rows, counts: list(numbered(rows, counts)))
+        return source.stream(Numbered(labelled, numbering))
     # The small net's images are decoded once. A pretrained model's crops need the whole picture each time.
     size = None if config.model else config.size
 
-    def blobs(counts: Counter[str]) -> Iterator[bytes]:
-        for row in numbered(source.rows(counts), counts, size):
-            label, image = row["label"].to_bytes(4, "little"), row["image"]
-            if size:
-                yield label + image.tobytes() + row[WHERE].encode(errors="replace")
-            else:
-                path = image.identity[0] if isinstance(image, File) else None
-                yield label + json.dumps([row[WHERE], path]).encode() + b"\n" + (b"" if path else image or b"")
+    def batches(tally: Tally) -> Iterator[dict[str, Any]]:
+        rows = map(StoredImages.stored, Numbered(labelled, numbering, size).rows(source.rows(tally), tally))
+        return ({name: [row[name] for row in group] for name in group[0]} for group in in_groups(rows))
 
-    stored = cached_blobs("images", [labelled.key, classes, size], blobs)
-    if not len(stored):
+    made = prepared("images", [labelled.key, classes, size], StoredImages.SCHEMA, batches, config.skip_bad_rows)
+    if not len(made.dataset):
         raise InputError(f"{source.name} has no image that can be read")
-    return StoredImages(stored, size, f"{len(stored):,} images, {labelled.fingerprint}")
+    images = StoredImages(made, size)
+    images.fingerprint = f"{len(images):,} images, {labelled.fingerprint}"
+    return images
 
 
 @dataclass

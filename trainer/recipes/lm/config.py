@@ -4,16 +4,17 @@ from typing import Literal
 
 from trainer.config import FIXED, SHAPE
 from trainer.errors import InputError
-from trainer.sources.options import DataConfig
+from trainer.sources.options import TextDataConfig
 
 
 @dataclass(kw_only=True)
-class LMConfig(DataConfig):
+class LMConfig(TextDataConfig):
     """Train a language model from scratch on text."""
 
     out: Path = Path("runs/lm")
-    data: str | None = None
-    """Text or documents: a file, folder, glob, URL or Hub dataset. By default Python's standard library."""
+    data: str | tuple[str, ...] | None = None
+    """A file, folder, glob, URL or Hub dataset, or several to mix, each as NAME=WHERE or alone. By default Python's
+    standard library."""
     lr: float = 3e-3
     """The peak learning rate."""
     arch: Literal["gpt", "lstm"] = field(default="gpt", metadata=FIXED | SHAPE)

@@ -2,28 +2,29 @@
 
 import itertools
 import sysconfig
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from trainer.data.examples import SeededTransform
 from trainer.data.indexed import HOLDOUT_SHARE, Rows, hold_out
-from trainer.data.stream import note_skipped
-from trainer.errors import BadRecord, InputError
+from trainer.data.records import Tally
+from trainer.errors import InputError
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.tokenizers import Tokenizer
 from trainer.recipes.sampling import IGNORED
 from trainer.seeding import derive
-from trainer.sources.blobs import Blobs, cached_blobs
 from trainer.sources.cache import cached, cached_json
+from trainer.sources.prepared import Prepared, PreparedRows, in_groups, prepared
 from trainer.sources.rows import CONTINUES, Row, choose_column, columns_of, text_cell
 from trainer.sources.source import Source
+from trainer.sources.splits import Splits
 
 
 def standard_library() -> str:
@@ -43,7 +44,6 @@ class Documents:
     """Finds the text in a source's rows."""
 
     column: str
-    skip_bad: bool
 
     @staticmethod
     def of(source: Source, config: LMConfig) -> "Documents":
@@ -51,22 +51,15 @@ class Documents:
         texts = [name for name in columns_of(row) if isinstance(row[name], str)]
         named = None if columns_of(row) == ["text"] else config.text_column  # a text file has no columns
         column = choose_column(row, named, ("text", "content"), "--text-column", texts)
-        return Documents(column, config.skip_bad_rows)
+        return Documents(column)
 
-    def texts(self, rows: Iterable[Row], counts: Counter[str]) -> Iterator[tuple[str, bool]]:
+    def texts(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[str, bool]]:
         """Each text, and whether it continues the one before."""
-        for row in rows:
-            try:
-                text = text_cell(row, self.column)
-            except BadRecord as bad:
-                if not self.skip_bad:
-                    raise bad.refusal() from None
-                note_skipped(str(bad), counts)
-                continue
+        for text, row in tally.converted(lambda row: (text_cell(row, self.column), row), rows):
             if text:
                 yield text, row.get(CONTINUES, False)
             else:
-                counts["empty_rows"] += 1
+                tally.counts["empty_rows"] += 1
 
 
 def characters_in(source: Source, config: LMConfig) -> set[str]:
@@ -74,7 +67,7 @@ def characters_in(source: Source, config: LMConfig) -> set[str]:
 
     def scan() -> str:
         found: set[str] = set()
-        for text, _ in documents.texts(source.rows(Counter()), Counter()):
+        for text, _ in documents.texts(source.rows(), source.tally(quiet=True)):
             found.update(text)
         return "".join(sorted(found))
 
@@ -88,30 +81,30 @@ class Encoder:
     context: int
     lines: bool
 
-    def tokens(self, rows: Iterable[Row], counts: Counter[str]) -> Iterator[np.ndarray]:
+    def tokens(self, rows: Iterable[Row], tally: Tally) -> Iterator[np.ndarray]:
         """A separator stands before each document, and also after a line, so that its end is learnt."""
         dtype: Any = self.tokenizer.dtype
-        separator, texts = np.array([self.tokenizer.separator], dtype), self.documents.texts(rows, counts)
+        separator, texts = np.array([self.tokenizer.separator], dtype), self.documents.texts(rows, tally)
         while chunk := list(itertools.islice(texts, 512)):
             for ids, (_, continues) in zip(self.tokenizer.encode([text for text, _ in chunk]), chunk, strict=True):
                 parts = [separator, ids, separator] if self.lines else [ids] if continues else [separator, ids]
                 tokens = np.concatenate(parts, dtype=dtype, casting="unsafe")
                 if self.lines and len(tokens) > self.context + 1:
-                    counts["truncated_rows"] += 1
+                    tally.counts["truncated_rows"] += 1
                     tokens = tokens[: self.context + 1]
                 yield tokens
 
-    def for_training(self, rows: list[Row], counts: Counter[str]) -> Sequence[np.ndarray]:
+    def for_training(self, rows: list[Row], tally: Tally) -> Sequence[np.ndarray]:
         """A window's text as full sequences. The last is filled up from the window's start, so nothing is lost."""
-        pieces = list(self.tokens(rows, counts))
+        pieces = list(self.tokens(rows, tally))
         if self.lines or not pieces:
             return pieces
         joined = np.concatenate(pieces)
         padded = np.resize(joined, -(-len(joined) // self.context) * self.context + 1)
         return _Sequences(np.lib.stride_tricks.sliding_window_view(padded, self.context + 1)[:: self.context])
 
-    def for_validation(self, rows: list[Row], counts: Counter[str]) -> Sequence[np.ndarray]:
-        pieces = list(self.tokens(rows, counts))
+    def for_validation(self, rows: list[Row], tally: Tally) -> Sequence[np.ndarray]:
+        pieces = list(self.tokens(rows, tally))
         if self.lines or not pieces:
             return pieces
         joined = np.concatenate(pieces)
@@ -129,33 +122,43 @@ class _Sequences(Sequence[np.ndarray]):
         return self._windows[index].copy()  # a view would keep the whole window alive
 
 
-class Lines(Rows):
-    def __init__(self, blobs: Blobs, dtype: type) -> None:
-        super().__init__(blobs)
-        self._dtype, self.counts = dtype, blobs.counts
+class Lines(PreparedRows):
+    """An example a row."""
+
+    @staticmethod
+    def of(key: Any, dtype: Any, make: Callable[[Tally], Iterable[np.ndarray]], skip_bad: bool) -> "Lines":
+        def batches(tally: Tally) -> Iterator[dict[str, Any]]:
+            for group in in_groups(make(tally)):
+                yield {"tokens": pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, group)]), np.concatenate(group))}
+
+        schema = pa.schema({"tokens": pa.large_list(pa.from_numpy_dtype(dtype))})
+        return Lines(prepared("lines", key, schema, batches, skip_bad))
 
     def row(self, index: int) -> np.ndarray:
-        return np.frombuffer(self.data[index], self._dtype)
+        return self.columns["tokens"][index].values.to_numpy()
 
 
-class Packed(Rows):
+class Packed(PreparedRows):
     """A stretch of the tokens, cut into sequences that overlap by one. Validation keeps the last, short one."""
 
-    def __init__(self, blobs: Blobs, dtype: type, context: int, stretch: range, training: bool) -> None:
-        super().__init__(blobs)
-        self._dtype, self._context, self._stretch, self._training = dtype, context, stretch, training
-        self.counts = blobs.counts
+    def __init__(self, tokens: Prepared, context: int, stretch: range, training: bool) -> None:
+        super().__init__(tokens)
+        self._context, self._stretch, self._training = context, stretch, training
 
     def __len__(self) -> int:
         return -(-(len(self._stretch) - 1) // self._context)
 
     def row(self, index: int) -> np.ndarray:
-        tokens: np.ndarray = np.frombuffer(self.data.joined, self._dtype)[self._stretch.start : self._stretch.stop]
         # For training, twice the length, so that Shifted can move the cut; the end wraps round to the start.
-        start, length = index * self._context, self._context * (1 + self._training) + 1
-        if self._training and start + length > len(tokens):
-            return tokens.take(np.arange(start, start + length), mode="wrap")
-        return tokens[start : start + length]
+        length = self._context * (1 + self._training) + 1
+        tokens = self._tokens(index * self._context, length)
+        while self._training and len(tokens) < length:
+            tokens = np.concatenate([tokens, self._tokens(0, length - len(tokens))])
+        return tokens
+
+    def _tokens(self, start: int, most: int) -> np.ndarray:
+        part = self._stretch[start : start + most]
+        return self.columns["token"].slice(part.start, len(part)).to_numpy()
 
 
 @dataclass
@@ -175,36 +178,54 @@ class Unchanged(SeededTransform):
         return row
 
 
-def load_data(train: Source, val: Source | None, tokenizer: Tokenizer, config: LMConfig) -> tuple[Any, Any]:
+def load_data(splits: Splits, tokenizer: Tokenizer, config: LMConfig) -> tuple[Any, Any]:
     def encoder(source: Source) -> Encoder:
         return Encoder(Documents.of(source, config), tokenizer, config.context, config.lines)
 
-    if config.streaming:
-        stream = train.stream(encoder(train).for_training)
-        held = (val or train).stream(encoder(val or train).for_validation)
-        return (stream, held) if val else (stream.split()[0], held.split()[1])
+    def load(source: Source, training: bool) -> Any:
+        if config.streaming:
+            return source.stream(encoder(source).for_training if training else encoder(source).for_validation)
+        return _indexed(source, encoder(source), config, (0, 1), training)
 
-    def indexed(source: Source, share: tuple[float, float] = (0, 1), training: bool = False) -> Rows:
-        made = encoder(source)
-        key = [source.cache_key, made.documents.column, tokenizer.key, config.lines and config.context]
-        blobs = cached_blobs("tokens", key, lambda n: (ids.tobytes() for ids in made.tokens(source.rows(n), n)))
-        total = len(blobs.joined) // np.dtype(tokenizer.dtype).itemsize
-        stretch = range(int(total * share[0]), int(total * share[1]))
-        if len(stretch) < 2 or (training and not config.lines and len(stretch) <= config.context):
-            raise InputError(
-                f"{source.name} has {max(total - 1, 0)} token(s), too few for --context {config.context} and "
-                "validation. Give more text, or a shorter --context"
-            )
-        dtype = tokenizer.dtype
-        rows = Lines(blobs, dtype) if config.lines else Packed(blobs, dtype, config.context, stretch, training)
-        rows.fingerprint = f"{source.fingerprint}, {len(stretch):,} tokens, {tokenizer.key[:8]}"
-        return rows
+    def split(source: Source) -> tuple[Any, Any]:
+        if config.streaming:
+            return load(source, True).split()[0], load(source, False).split()[1]
+        if config.lines:
+            return hold_out(load(source, False))
+        made, cut = encoder(source), 1 - HOLDOUT_SHARE
+        return _indexed(source, made, config, (0, cut), True), _indexed(source, made, config, (cut, 1), False)
 
-    if val is not None:
-        return indexed(train, training=train is not val), indexed(val)
+    return splits.task_data(load, split)
+
+
+def _indexed(source: Source, encoder: Encoder, config: LMConfig, share: tuple[float, float], training: bool) -> Rows:
+    tokenizer = encoder.tokenizer
+    key = [source.cache_key, encoder.documents.column, tokenizer.key, config.lines and config.context]
+
+    def texts(tally: Tally) -> Iterator[np.ndarray]:
+        return encoder.tokens(source.rows(tally), tally)
+
+    def joined(tally: Tally) -> Iterator[dict[str, Any]]:
+        return ({"token": np.concatenate(group)} for group in in_groups(texts(tally)))
+
+    rows: PreparedRows
     if config.lines:
-        return hold_out(indexed(train))
-    return indexed(train, (0, 1 - HOLDOUT_SHARE), training=True), indexed(train, (1 - HOLDOUT_SHARE, 1))
+        rows = Lines.of(key, tokenizer.dtype, texts, config.skip_bad_rows)
+        total = sum(len(chunk.values) for chunk in rows.columns["tokens"].chunks)
+        stretch = range(total)
+    else:
+        schema = pa.schema({"token": pa.from_numpy_dtype(tokenizer.dtype)})
+        tokens = prepared("tokens", key, schema, joined, config.skip_bad_rows)
+        total = len(tokens.dataset)
+        stretch = range(int(total * share[0]), int(total * share[1]))
+        rows = Packed(tokens, config.context, stretch, training)
+    if len(stretch) < 2 or (training and not config.lines and len(stretch) <= config.context):
+        raise InputError(
+            f"{source.name} has {max(total - 1, 0)} token(s), too few for --context {config.context} and "
+            "validation. Give more text, or a shorter --context"
+        )
+    rows.fingerprint = f"{source.fingerprint}, {len(stretch):,} tokens, {tokenizer.key[:8]}"
+    return rows
 
 
 @dataclass

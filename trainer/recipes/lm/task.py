@@ -12,27 +12,27 @@ from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters, Pretrained, Tokenizer, saved_tokenizer
 from trainer.recipes.sampling import IGNORED, Sampling
 from trainer.recipes.saved import inherited
-from trainer.sources.source import Sources, open_sources
+from trainer.sources.splits import Splits, open_splits
 from trainer.task import RecipeTask
 
 
 def build(config: LMConfig, earlier: Path | None = None) -> RecipeTask:
     config = replace(config, data=config.data or data.standard_library())
-    sources = open_sources(config, "text", by_line=config.lines)
+    splits = open_splits(config, "text", by_line=config.lines)
     if earlier and (recipe := inherited(config, earlier)):
         name, tokenizer = recipe["settings"]["tokenizer"], saved_tokenizer(earlier, recipe)
         if config.tokenizer not in (None, name):
             raise InputError(f"the weights were trained with --tokenizer {name}. Drop --tokenizer {config.tokenizer}")
     else:
         name = config.tokenizer or ("byte" if config.streaming else "char")
-        tokenizer = _new_tokenizer(name, sources, config)
+        tokenizer = _new_tokenizer(name, splits, config)
     config = replace(config, tokenizer=name)
-    return task_for(LMPredictor(config, tokenizer), config, sources)
+    return task_for(LMPredictor(config, tokenizer), config, splits)
 
 
-def task_for(predictor: LMPredictor, config: LMConfig, sources: Sources | None = None) -> RecipeTask:
-    train, val = sources or open_sources(config, "text", by_line=config.lines)
-    train_data, val_data = data.load_data(train, val, predictor.tokenizer, config)
+def task_for(predictor: LMPredictor, config: LMConfig, splits: Splits | None = None) -> RecipeTask:
+    splits = splits or open_splits(config, "text", by_line=config.lines)
+    train_data, val_data = data.load_data(splits, predictor.tokenizer, config)
     return RecipeTask(
         config=config,
         model=predictor.model,
@@ -56,9 +56,9 @@ def loss(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     return {"loss": F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")}
 
 
-def _new_tokenizer(name: str, sources: Sources, config: LMConfig) -> Tokenizer:
+def _new_tokenizer(name: str, splits: Splits, config: LMConfig) -> Tokenizer:
     if name == "char":
-        found = set().union(*(data.characters_in(source, config) for source in sources if source))
+        found = set().union(*(data.characters_in(source, config) for source in splits.all))
         return Characters("".join(sorted(found)) or " ")
     return Tokenizer() if name == "byte" else Pretrained(name)
 

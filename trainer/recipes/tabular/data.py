@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.data.fingerprint import digest
 from trainer.data.indexed import Rows
+from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.messages import listing, warn
 from trainer.recipes.classes import class_numbers, sorted_classes
@@ -18,7 +19,8 @@ from trainer.recipes.tabular.columns import Features, Table
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.sources.numbers import is_missing_number
 from trainer.sources.rows import WHERE, choose_column, find_column
-from trainer.sources.source import Source, open_sources
+from trainer.sources.source import Source
+from trainer.sources.splits import open_sources
 
 _MOST_NUMBERED_CLASSES = 20
 _DOUBTFUL_LABELS = {"na", "n/a", "nan", "null", "#n/a", "?"}
@@ -80,20 +82,19 @@ def open_tables(config: TabularConfig) -> tuple[Labelled, Labelled | None]:
     return _labelled(train, config), _labelled(val, config) if val else None
 
 
-def read_table(source: Source, config: TabularConfig, counts: Counter[str]) -> Table:
+def read_table(source: Source, config: TabularConfig, tally: Tally) -> Table:
     assert source.first_row  # an empty file is refused here
     semicolons = any(getattr(unit, "separator", None) == ";" for unit in source.units)
-    return Table(source.rows(counts), config, plain_points=not semicolons)
+    return Table(source.rows(tally), config, plain_points=not semicolons)
 
 
 def _labelled(source: Source, config: TabularConfig) -> Labelled:
-    counts: Counter[str] = Counter()
-    table = read_table(source, config, counts)
+    table = read_table(source, config, tally := source.tally())
     label = choose_column(dict.fromkeys(table.columns) | {WHERE: source.name}, config.label, (), "--label")
     numeric, kept = table.holds_numbers(label), []
     for row, value in enumerate(table.column(label)):
         if value is None or (numeric and is_missing_number(value)):
-            counts["rows_without_a_label"] += 1
+            tally.counts["rows_without_a_label"] += 1
         elif not config.missing and str(value).casefold() in _DOUBTFUL_LABELS:
             raise InputError(
                 f"{table.places[row]}: the label {value!r} may be a class or a missing value. "
@@ -104,7 +105,7 @@ def _labelled(source: Source, config: TabularConfig) -> Labelled:
     if not kept:
         raise InputError(f"no row of {source.name} has a value in {label!r}. Give another --label")
     table.keep(kept)
-    return Labelled(table, label, counts)
+    return Labelled(table, label, tally.counts)
 
 
 def kind_of_task(table: Table, label: str, config: TabularConfig) -> Any:

@@ -1,5 +1,4 @@
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from trainer.recipes.tabular.columns import Features, Table
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.data import Target, read_table
 from trainer.sources.rows import WHERE
-from trainer.sources.source import open_sources
+from trainer.sources.splits import open_sources
 
 _BATCH = 1024
 
@@ -33,7 +32,7 @@ class TabularPredictor(Predictor):
                 table = Table([{**given, WHERE: f"input {number}"}], config)
             else:
                 source, _ = open_sources(replace(config, data=None, val_data=os.fspath(given)), "csv")
-                table = read_table(source, config, Counter())
+                table = read_table(source, config, source.tally())
             arrays = self.features.encode(table)
             for start in range(0, len(table.places), _BATCH):
                 rows = slice(start, start + _BATCH)

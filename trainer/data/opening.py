@@ -1,0 +1,108 @@
+"""A task's data, whatever it was given as, in the three forms that the trainer reads."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from trainer.data.fingerprint import rows_fingerprint
+from trainer.data.format_1 import Release1Stream
+from trainer.data.indexed import Rows, as_rows, hold_out
+from trainer.data.mixture import Mixture
+from trainer.data.stream import Stream, own_shards
+from trainer.errors import InputError
+from trainer.task import Task
+
+Single = Rows | Stream
+Data = Single | Mixture
+WEIGHTS, SOURCE = "weights", "source "
+
+
+def open_data(task: Task, release_1_order: bool = False) -> tuple[Data, dict[str, Single]]:
+    """The training data, and the validation sets by name. A task's only set has the empty name."""
+    train: Data
+    if isinstance(mixture := task.train_data, Mixture):
+        train = replace(mixture, sources={n: _single(d, f"source {n!r}", False) for n, d in mixture.sources.items()})
+    else:
+        train = _single(task.train_data, "train_data", release_1_order)
+    given, sets = task.val_data, dict[str, Single]()
+    if isinstance(given, Mapping):
+        if odd := [name for name in given if not isinstance(name, str) or not re.fullmatch(r"[^/:]+", name)]:
+            raise InputError(f"the validation set {odd[0]!r} needs another name: a text without / or :")
+        if sum(map(_is_holdout, given.values())) > 1:
+            raise InputError('only one validation set can be "holdout". Give the others data of their own')
+    for name, data in given.items() if isinstance(given, Mapping) else () if given is None else [("", given)]:
+        if not _is_holdout(data):
+            sets[name] = _single(data, f"val_data[{name!r}]" if name else "val_data", release_1_order)
+        elif not isinstance(train, Mixture):
+            train, sets[name] = _split(train)
+        else:
+            for source, whole in train.sources.items():
+                train.sources[source], sets[f"{name}-{source}" if name else source] = _split(whole)
+    return train, sets
+
+
+def _is_holdout(data: Any) -> bool:
+    return isinstance(data, str) and data == "holdout"
+
+
+def _split(data: Single) -> tuple[Single, Single]:
+    return data.split() if isinstance(data, Stream) else hold_out(data)
+
+
+def _single(data: Any, name: str, release_1_order: bool) -> Single:
+    if isinstance(data, Mixture):
+        raise InputError(f"the task's {name} is a mixture, which has no end. Give its sources as a dict, by name")
+    if isinstance(data, DataLoader):
+        raise InputError(f"the task's {name} is a DataLoader, and the trainer makes its own. Give it loader.dataset")
+    if isinstance(data, Mapping):
+        raise InputError(f"the task's {name} is a mapping with the keys {list(data)[:8]}. Give it one split, or rows")
+    is_stream = isinstance(data, IterableDataset | Stream) or not hasattr(data, "__len__")
+    if isinstance(data, str | Iterator) or (
+        is_stream and not isinstance(data, Stream) and not hasattr(data, "__iter__")
+    ):
+        raise InputError(
+            f"the task's {name} is a {type(data).__name__}. Give a dataset, a list, or an iterable that can be read "
+            "again for each epoch. trainer.source(PATH) reads files"
+        )
+    if is_stream:
+        return Release1Stream.of(data) if release_1_order else _stream(data)
+    if len(data) == 0:
+        raise InputError(f"the task's {name} is empty")
+    return as_rows(data)
+
+
+def _stream(data: Any) -> Stream:
+    # Importing `datasets` takes a second, and an object of it cannot exist before it is imported.
+    if "datasets" in sys.modules and type(data) is sys.modules["datasets"].IterableDataset:
+        from trainer.data.pipeline import shards_of
+
+        return Stream(shards_of(data))
+    return data if isinstance(data, Stream) else Stream(own_shards(data))
+
+
+def singles(data: Data) -> dict[str, Single]:
+    return data.sources if isinstance(data, Mixture) else {"": data}
+
+
+def fingerprint(data: Single) -> str:
+    if isinstance(data, Stream):
+        return f"{data.fingerprint()}, {data.holdout} the hold-out" if data.holdout else data.fingerprint()
+    return rows_fingerprint(data)
+
+
+def fingerprints(train: Data, val: dict[str, Single]) -> dict[str, Any]:
+    """A mixture's sources stand apart, so that a resume can add one, drop one, or change their weights."""
+    if not isinstance(train, Mixture):
+        return {"train": fingerprint(train), "val": validation_fingerprint(val)}
+    sources = {SOURCE + name: fingerprint(source) for name, source in train.sources.items()}
+    return {"train": "a mixture", "val": validation_fingerprint(val), WEIGHTS: train.shares} | sources
+
+
+def validation_fingerprint(sets: dict[str, Single]) -> str | None:
+    return (
+        "; ".join(f"{name}: {fingerprint(data)}" if name else fingerprint(data) for name, data in sets.items()) or None
+    )
