@@ -4,7 +4,6 @@ import itertools
 import json
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -50,20 +49,25 @@ def on_each(processes, work):
         return [work(Simulated(0, 1))]
     barrier, turn, board = threading.Barrier(processes, timeout=120), threading.Lock(), [None] * processes
 
+    results, errors = [None] * processes, []
+
     def as_rank(rank):
         with turn:
             try:
-                return work(Simulated(rank, processes, barrier, turn, board))
-            except BaseException:
+                results[rank] = work(Simulated(rank, processes, barrier, turn, board))
+            except BaseException as error:
+                errors.append(error)
                 barrier.abort()
-                raise
 
-    with ThreadPoolExecutor(processes) as pool:
-        futures = [pool.submit(as_rank, rank) for rank in range(processes)]
-    errors = [error for future in futures if (error := future.exception())]
+    # Not a pool's threads: a worker that is forked from one fails when it exits.
+    threads = [threading.Thread(target=as_rank, args=(rank,)) for rank in range(processes)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
-    return [future.result() for future in futures]
+        raise errors[0]
+    return results
 
 
 def task_of(data, **options):

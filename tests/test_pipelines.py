@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -17,8 +18,8 @@ import pytest
 import torch
 from datasets import concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
-from drawing import assert_epochs, flat, take, task_of
-from hypothesis import assume, given, settings
+from drawing import assert_epochs, flat, take, task_of, through_a_checkpoint
+from hypothesis import Phase, assume, example, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import IterableDataset
 
@@ -27,6 +28,7 @@ from trainer import Config, InputError, TrainerError
 from trainer.data.description import describe_training
 from trainer.data.opening import fingerprint, open_data
 from trainer.data.records import Tally
+from trainer.data.units import Reader, start
 
 KINDS = ["json", "parquet", "generator", "table", "source"]
 
@@ -37,8 +39,7 @@ def numbers(shards):
 
 def write_shards(folder, sizes, first=0):
     folder.mkdir(exist_ok=True)
-    ends = list(itertools.accumulate(sizes, initial=first))
-    shards = [range(start, end) for start, end in itertools.pairwise(ends)]
+    shards = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=first))))
     for number, shard in enumerate(shards):
         rows = list(numbers([shard]))
         (folder / f"{number:03d}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -79,6 +80,10 @@ def twice(batch):
     return {"id": [2 * number + half for number in batch["id"] for half in (0, 1)]}
 
 
+def plain(row):
+    return {"id": int(row["id"])}
+
+
 def in_arrow(table):
     return pa.table({"id": pa.compute.add(table["id"], 1)})
 
@@ -97,6 +102,10 @@ STEPS = {
     "skip": lambda data, other: data.skip(9),
     "repeat": lambda data, other: data.repeat(2),
     "select": lambda data, other: data.select_columns("id"),
+    "typed": lambda data, other: data.cast(datasets.Features(id=datasets.Value("int64"))),
+    "formatted": lambda data, other: (
+        data.with_format("numpy").filter(lambda row: row["id"] % 7).map(plain).with_format(None)
+    ),
     "concatenate": lambda data, other: concatenate_datasets([data, other()]),
     "interleave": lambda data, other: interleave_datasets([data, other()]),
     "interleave by chance": lambda data, other: interleave_datasets(
@@ -116,21 +125,11 @@ def no_sleep(monkeypatch):
     monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
 
 
-@settings(max_examples=int(os.environ.get("TRAINER_TEST_EXAMPLES", 40)))
-@given(
-    st.tuples(st.sampled_from(KINDS), sizes),
-    st.tuples(st.sampled_from(KINDS), sizes),
-    st.lists(st.sampled_from(list(STEPS)), max_size=4),
-    st.builds(Config, lanes=st.integers(1, 6), shuffle_window=st.integers(1, 30), shuffle_units=st.integers(1, 8)),
-    st.lists(launches, min_size=3, max_size=3),
-)
-def test_any_pipeline_gives_its_own_rows_on_any_launch_through_two_stops(
-    tmp_path_factory, first, second, names, config, legs
-):
-    folder = tmp_path_factory.mktemp("pipeline")
+def pipeline(folder, first, second, names):
+    """A function that builds it, and its rows."""
     own, other = (
-        partial(opened, kind, folder / str(start), write_shards(folder / str(start), shard_sizes, start))
-        for (kind, shard_sizes), start in ((first, 0), (second, 500))
+        partial(opened, kind, folder / str(lowest), write_shards(folder / str(lowest), shard_sizes, lowest))
+        for (kind, shard_sizes), lowest in ((first, 0), (second, 500))
     )
 
     def build(names=names):
@@ -138,6 +137,29 @@ def test_any_pipeline_gives_its_own_rows_on_any_launch_through_two_stops(
 
     for length in range(len(names) + 1):  # `datasets` cannot join an empty stream to another
         assume(rows := ids(build(names[:length])))
+    return build, rows
+
+
+# Shrinking these takes minutes. TRAINER_TEST_EXAMPLES gives a longer search, as a new `datasets` deserves.
+searched = settings(
+    max_examples=int(os.environ.get("TRAINER_TEST_EXAMPLES", 30)), phases=[Phase.explicit, Phase.generate]
+)
+sources, step_names = st.tuples(st.sampled_from(KINDS), sizes), st.lists(st.sampled_from(list(STEPS)), max_size=4)
+
+
+@searched
+@example(("json", [2, 2]), ("json", [2]), ["numbered", "shuffle"], Config(shuffle_window=1), [(1, 1, 0)] * 3)
+@given(
+    sources,
+    sources,
+    step_names,
+    st.builds(Config, lanes=st.integers(1, 6), shuffle_window=st.integers(1, 30), shuffle_units=st.integers(1, 8)),
+    st.lists(launches, min_size=3, max_size=3),
+)
+def test_any_pipeline_gives_its_own_rows_on_any_launch_through_two_stops(
+    tmp_path_factory, first, second, names, config, legs
+):
+    build, rows = pipeline(tmp_path_factory.mktemp("pipeline"), first, second, names)
     config, found, state = replace(config, batch_size=6), [], None
     for steps, processes, workers in legs:
         more, state = take_ids(build, steps, replace(config, workers=workers), processes, state)
@@ -145,6 +167,22 @@ def test_any_pipeline_gives_its_own_rows_on_any_launch_through_two_stops(
     expected, _ = take_ids(build, max(len(found), len(rows) // 4 + 1), config)
     assert found == expected[: len(found)]
     assert_epochs(expected, rows)
+
+
+@searched
+@example(("json", [9, 9]), ("generator", [2]), ["concatenate", "map"], 2)
+@example(("json", [9, 9]), ("source", [2]), ["concatenate", "numbered", "shuffle"], 2)
+@given(sources, sources, step_names, st.integers(1, 9))
+def test_a_unit_that_is_reopened_again_and_again_gives_the_same_rows(tmp_path_factory, first, second, names, stride):
+    units = open_data(task_of(pipeline(tmp_path_factory.mktemp("pipeline"), first, second, names)[0]()))[0].shards.units
+    for unit in {id(unit): unit for unit in (units[0], units[len(units) // 2], units[-1])}.values():
+        rows, reader = [], Reader(unit, start(), 0, 0, False)
+        expected = ids(Reader(unit, start(), 0, 0, False).rest())
+        while not reader.has_ended:
+            rows += reader.turn(max(stride, len(expected) // 12), math.inf)[0]
+            if not reader.has_ended:
+                reader = Reader(unit, through_a_checkpoint(reader.place), 0, 0, False)
+        assert ids(rows) == expected
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,12 +9,12 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote, urlparse
+from urllib.parse import quote, unquote, urlparse
 
 import pytest
 from harness import TRAIN, assert_identical, checkpoints, cli, curve, run
 from samples import sentences
-from test_sources import FILES, ROWS, parquet, read
+from test_sources import FILES, ROWS, opened, parquet, read
 
 from trainer import InputError
 from trainer.checkpoint.manifest import find_damage
@@ -32,12 +32,15 @@ class Handler(BaseHTTPRequestHandler):
         if path.startswith("/api/datasets/"):
             return self.reply(200, json.dumps(self.hub_answer(path)).encode())
         body, trouble = server.files.get(re.sub(r"^/(datasets/.*/resolve/\w+/)?", "", path)), next(server.troubles)
+        body = server.files.get(self.path[1:], body)
+        if trouble == 429:
+            return self.reply(429, b"", {"Retry-After": 7})
         if body is None or trouble == 503:
             return self.reply(404 if body is None else 503, b"", {"X-Error-Code": "EntryNotFound"})
-        headers = {"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = server.marks(body) | {"X-Repo-Commit": COMMIT}
         if server.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
             first, last = int(asked[1]), min(int(asked[2] or len(body)), len(body) - 1)
-            headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(body) if server.ranges is True else server.ranges}"
             return self.reply(206, body[first : last + 1], headers, trouble)
         return self.reply(200, body, headers, trouble)
 
@@ -57,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body, headers=None, trouble=None):
         self.send_response(status)
-        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+        for name, value in (({"Content-Length": len(body)} if self.server.lengths else {}) | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
@@ -69,7 +72,8 @@ def server(monkeypatch):
     monkeypatch.setattr("trainer.sources.remote.time", SimpleNamespace(sleep=(waits := []).append, time=time.time))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.ranges, server.troubles = dict(FILES), True, itertools.repeat(None)
-        server.waits = waits
+        server.waits, server.lengths = waits, True
+        server.marks = lambda body: {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
         server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -93,11 +97,47 @@ def test_numbered_shards_and_a_missing_one(server):
     assert "secret" not in str(refusal.value)
 
 
-def test_a_file_that_changes_under_the_reader_is_refused(server):
-    from test_sources import opened
+@pytest.mark.parametrize("streaming", [False, True])
+def test_awkward_servers_and_addresses_are_read(streaming, server):
+    server.files["données d'été 100%.jsonl"] = server.files["a.jsonl?key=a%2Fb%3D"] = FILES["a.jsonl"]
+    for name in ("données d'été 100%25.jsonl", quote("données d'été 100%.jsonl")):
+        assert read(f"{server.url}/{name}", streaming=streaming) == ROWS
+    server.files["a.jsonl"] = b"not what the signature is for"
+    assert read(f"{server.url}/a.jsonl?key=a%2Fb%3D", streaming=streaming) == ROWS
+    server.ranges = "*"
+    for server.lengths in (True, False):
+        assert read(f"{server.url}/A.PARQUET?{server.lengths}", streaming=streaming) == ROWS
+    assert not server.waits
 
+
+def test_a_server_that_asks_for_a_pause_gets_it(server):
+    server.troubles = itertools.chain([429] * 4, itertools.repeat(None))
+    assert read(f"{server.url}/a.jsonl") == ROWS and set(server.waits) == {7}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_replicas_with_marks_of_their_own_serve_one_file(streaming, server, capsys):
+    replicas = itertools.count()
+    server.marks = lambda body: {"ETag": f'"{next(replicas)}"'}
+    assert read(f"{server.url}/a.jsonl.gz", streaming=streaming) == ROWS
+    assert capsys.readouterr().err.count("several ETags") == 1
+
+
+def test_the_cache_never_gives_another_files_or_an_older_copy(server):
+    other, date = FILES["a.jsonl"].replace(b"001", b"999"), {"Last-Modified": "Mon, 05 Jan 2026 10:00:00 GMT"}
+    server.files |= {"get?id=a": FILES["a.jsonl"], "get?id=b": other}
+    server.marks = lambda body: date
+    assert [read(f"{server.url}/get?id={name}")[1]["code"] for name in "ab"] == ["001", "999"]
+    server.marks = lambda body: {}
+    assert read(f"{server.url}/a.jsonl") == ROWS
+    server.files["a.jsonl"] = other
+    assert read(f"{server.url}/a.jsonl")[1]["code"] == "999"
+
+
+@pytest.mark.parametrize("changed", [FILES["a.jsonl"].replace(b"001", b"999"), b""], ids=["rewritten", "emptied"])
+def test_a_file_that_changes_under_the_reader_is_refused(changed, server):
     (unit,) = opened(f"{server.url}/a.jsonl", streaming=True)[0].units
-    server.files["a.jsonl"] = FILES["a.jsonl"].replace(b"001", b"999")
+    server.files["a.jsonl"] = changed
     with pytest.raises(InputError, match="changed on the server"):
         list(unit.rows())
 

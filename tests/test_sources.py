@@ -3,8 +3,10 @@
 import bz2
 import gzip
 import io
+import itertools
 import json
 import lzma
+import pickle
 import socket
 import tarfile
 import tracemalloc
@@ -20,7 +22,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from samples import image_folder, jsonl_file, picture, png
+from torch.utils.data import DataLoader
 
+import trainer
 from trainer import InputError
 from trainer.errors import BadRecord
 from trainer.sources import limits, source
@@ -78,6 +82,8 @@ FILES = {
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
     "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "two-frames.jsonl.zst": b"".join(pa.compress(part, "zstd", asbytes=True) for part in (b"", LINES.encode())),
+    "unpacked-by-a-browser.jsonl.gz": LINES.encode(),
     "a.jsonl.lz4": pa.compress(LINES.encode(), "lz4", asbytes=True),
     "a.jsonl.zip": zipped(LINES),
     "secretly-gzip.jsonl": gzip.compress(LINES.encode()),
@@ -97,12 +103,26 @@ def test_every_form_gives_the_same_rows_from_any_start(name, streaming, tmp_path
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("local data went to the network"))
     (tmp_path / name).write_bytes(FILES[name])
     assert read(tmp_path / name, streaming=streaming) == ROWS
+    dataset = trainer.source(tmp_path / name, streaming=streaming)
+    assert type(dataset) is (datasets.IterableDataset if streaming else datasets.Dataset) and list(dataset) == ROWS
     for unit in opened(tmp_path / name, streaming=streaming)[0].units:
         assert list(unit.rows(3)) == list(unit.rows())[3:]
 
 
 @pytest.mark.parametrize(
-    "name", ["a.jsonl.gz", "a.jsonl.xz", "a.jsonl.zst", "A.PARQUET", "a.tar", "array.json", "a.jsonl"]
+    "name",
+    [
+        "a.jsonl.gz",
+        "a.jsonl.xz",
+        "a.jsonl.zst",
+        "a.jsonl.lz4",
+        "a.jsonl.bz2",
+        "a.jsonl.zip",
+        "A.PARQUET",
+        "a.tar",
+        "array.json",
+        "a.jsonl",
+    ],
 )
 def test_a_file_that_is_cut_short_is_refused_by_name(name, tmp_path):
     (tmp_path / name).write_bytes(FILES[name][: len(FILES[name]) // 2 + 3])
@@ -134,6 +154,8 @@ def test_byte_ranges_share_out_the_lines_exactly(tmp_path_factory, documents, un
         ("Съешь же ещё этих мягких французских булок, да выпей чаю.\n", "cp1251"),
         ("Zażółć gęślą jaźń, mały żółw był tam długo i miał się dobrze.\n", "cp1250"),
         ("これは日本語の文章です。学習を再開します。\n", "cp932"),
+        ("Tromsø, £5\n", "cp1252"),
+        ("Москва и Киев\n", "utf-16-be"),
         ("plain\n", "utf-16-le"),
         ("plain\n", "utf-32"),
         ("plain\n", "utf-8-sig"),
@@ -155,9 +177,15 @@ def test_the_encoding_is_found_after_a_long_ascii_start_and_a_flag_overrides_it(
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [(b'{"text": "cut', "not valid JSON"), (b"[1]", "JSON object"), (b'{"text": "\xff"}', "0xff")]
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b"[1]", "JSON object"),
+        (b'{"text": "\xff"}', "0xff"),
+        (b"\0", "0x00"),
+        (b"{},{}", "not valid JSON"),
+    ]
     + [(b'{"a":' * depth + b"1" + b"}" * depth, "nested deeper") for depth in (150, 100_000)],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_corrupt_line_is_named_or_skipped_and_counted(line, cause, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(FILES["a.jsonl"] + line + b"\n" + FILES["a.jsonl"])
@@ -299,3 +327,38 @@ def test_unicode_forms_are_one_text(tmp_path):
     from trainer.sources.rows import text_cell
 
     assert text_cell({"Text": unicodedata.normalize("NFD", "Zoë")}, "text") == "Zoë"
+
+
+def test_a_source_is_a_stream_like_any_of_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "UNIT_BYTES", 500)
+    stream = trainer.source(jsonl_file(tmp_path / "a.jsonl", ROWS))
+    assert stream.num_shards > 5 and [row for n in (0, 1) for row in stream.shard(2, n)] == ROWS
+    assert sorted(stream.shuffle(seed=0)["code"]) == [row["code"] for row in ROWS]
+    assert sorted(row["code"] for row in DataLoader(stream, None, num_workers=2)) == [row["code"] for row in ROWS]
+    assert list(itertools.islice(stream, 23)) == ROWS[:23]
+    stream.load_state_dict(stream.state_dict())
+    assert list(stream) == list(pickle.loads(pickle.dumps(stream))) == ROWS[23:]
+
+
+def test_a_source_gives_text_as_passages_or_lines_and_a_split_by_name(tmp_path):
+    text = "".join(f"  line {number}\n\n" for number in range(300))
+    (tmp_path / "train.txt").write_text(text)
+    (tmp_path / "valid.txt").write_text("other\n")
+    (tmp_path / "logo.png").write_bytes(png(picture("red", 0)))
+    assert "".join(trainer.source(tmp_path)["text"]) == text
+    assert list(trainer.source(tmp_path, lines=True).take(2)) == [{"text": "line 0"}, {"text": "line 1"}]
+    assert list(trainer.source(tmp_path, split="validation")) == [{"text": "other\n"}]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_source_decodes_images_and_numbers_classes_alike_in_every_split(streaming, tmp_path):
+    image_folder(tmp_path / "folder" / "train", 2)
+    image_folder(tmp_path / "folder" / "val", 2, ["red"])
+    (tmp_path / "folder" / "val" / "red" / "1.png").write_bytes(b"<html>")
+    val = trainer.source(tmp_path / "folder", split="val", streaming=streaming, skip_bad_rows=True)
+    val.to_parquet(tmp_path / "val.parquet")
+    for dataset in (val, trainer.source(tmp_path / "val.parquet", streaming=streaming)):
+        (row,) = dataset.map(lambda row: row | {"width": row["image"].width})
+        assert (row["width"], row["label"], dataset.features["label"].names) == (16, 2, ["blue", "green", "red"])
+    with pytest.raises(InputError, match=r"1.png: it is not an image"):
+        list(trainer.source(tmp_path / "folder", split="val", streaming=streaming))

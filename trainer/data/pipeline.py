@@ -32,16 +32,13 @@ Part = Callable[[], Step]
 """Builds a unit's tree. One shard of n takes `datasets` n steps to build, so none is built before it is read."""
 
 _READERS = (steps.ExamplesIterable, steps.ArrowExamplesIterable)
-_SHUFFLES = (steps.BufferShuffledExamplesIterable, steps.InterleavedShardsExamplesIterable)
+_BUFFER = steps.BufferShuffledExamplesIterable
+_SHUFFLES = (_BUFFER, steps.InterleavedShardsExamplesIterable)
 _CUTS = (steps.TakeExamplesIterable, steps.SkipExamplesIterable)
 _CONCATENATION = steps.VerticallyConcatenatedMultiSourcesExamplesIterable
 _INTERLEAVING = steps.CyclingMultiSourcesExamplesIterable
-_ROW_WISE = (
-    steps.MappedExamplesIterable,
-    steps.SelectColumnsIterable,
-    steps.FormattedExamplesIterable,
-    steps.RebatchedArrowExamplesIterable,
-)
+_FORMATTING, _REBATCHING = steps.FormattedExamplesIterable, steps.RebatchedArrowExamplesIterable
+_ROW_WISE = (steps.MappedExamplesIterable, steps.SelectColumnsIterable, _FORMATTING, _REBATCHING)
 _MOST_UNITS, _FEW_FILES, _MOST_UNITS_A_FILE, _MOST_COUNTED_ROWS = 4096, 64, 64, 100_000
 _BEFORE_THE_SHUFFLE = "Call it before .shuffle() and any batched .map(), and on at most 100,000 rows"
 
@@ -51,10 +48,11 @@ class _SourceRows(steps._BaseExamplesIterable):
 
     _sleep_on_threads_shutdown = False
 
-    def __init__(self, source: Any, units: list[int], finish: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self, source: Any, units: list[int], finish: Callable[[Any], Any] | None, tally: Tally | None = None
+    ) -> None:
         super().__init__()
-        self.source, self.units, self.finish = source, units, finish
-        self.tally: Tally | None = None
+        self.source, self.units, self.finish, self.tally = source, units, finish, tally
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         state: Any = self._state_dict or {"unit": 0, "row": 0}
@@ -76,7 +74,7 @@ class _SourceRows(steps._BaseExamplesIterable):
         return self._over(self.units)
 
     def _over(self, units: list[int]) -> "_SourceRows":
-        return _SourceRows(self.source, units, self.finish)
+        return _SourceRows(self.source, units, self.finish, self.tally)
 
     def _init_state_dict(self) -> dict[str, int]:
         self._state_dict = {"unit": 0, "row": 0}
@@ -129,6 +127,13 @@ def _fresh(step: Step, tally: Tally) -> Step:
         tally.skip_bad |= step.source.tally().skip_bad
     elif isinstance(step, _READERS):
         step._sleep_on_threads_shutdown = False  # five seconds at every end, for the sake of a process that exits then
+    elif (
+        isinstance(step, steps.MappedExamplesIterable)
+        and isinstance(inner := step.ex_iterable, _FORMATTING)
+        and not isinstance(inner.ex_iterable, _REBATCHING)
+    ):
+        # Over a concatenation of Arrow and other sources this is missing, and a shard's state would jump by tables.
+        inner.ex_iterable = _REBATCHING(inner.ex_iterable, step.batch_size if step.batched else 1)
     return step
 
 
@@ -172,7 +177,8 @@ def _why_whole(step: Step) -> str | None:
 
 def _without_shuffles(step: Step, is_last: bool = False) -> Step:
     """Without the shuffles that change only the order. `is_last` also drops the repeats that epochs stand in for."""
-    if isinstance(step, _SHUFFLES):
+    # A shuffle also reads several shards in turn, which changes the rows of a step below it that cannot be split.
+    if isinstance(step, _BUFFER) or (isinstance(step, _SHUFFLES) and not any(map(_why_whole, _walk(step)))):
         inner = step.ex_iterable
         if _is_unseeded(step) and not any(isinstance(below, _CUTS) for below in _walk(inner)):
             inner = inner.shuffle_data_sources(_Unshuffle(step.generator))
@@ -263,7 +269,7 @@ class _Unit:
         )
         if state is not None:
             dataset.load_state_dict(copy.deepcopy(state))
-        has_buffer = any(isinstance(step, _SHUFFLES) for step in _walk(tree))
+        has_buffer = any(isinstance(step, _BUFFER) for step in _walk(tree))
         files = [self.files[name] for name in _shard_names(tree) if name in self.files] if self.files else []
         return Pass(iter(dataset), None if has_buffer or self.split_by_node else dataset.state_dict, files)
 
@@ -292,11 +298,11 @@ def shards_of(dataset: datasets.IterableDataset) -> Shards:
     if not parts:
         raise InputError("the stream has no shard. Give one with rows")
     if len(parts) == 1 and reason is None:
-        reason = "it has one shard. Split its file into many, or give a generator a list in gen_kwargs"
+        reason = _ONE_SHARD_OF_A_FILE if sources else _ONE_SHARD
 
-    if any(isinstance(step, _SHUFFLES) for step in kept):
+    if any(isinstance(step, _BUFFER) for step in kept):
         remarks.append("the stream's .shuffle() decides which rows it has, so a resume reads the epoch from its start")
-    elif any(isinstance(step, _SHUFFLES) for step in _walk(given)):
+    elif any(isinstance(step, _BUFFER) for step in _walk(given)):
         remarks.append("the stream's .shuffle() buffer is replaced by --shuffle-window, which resumes exactly")
     unseeded = [step.generator.bit_generator.seed_seq.entropy for step in kept if _is_unseeded(step)]
     is_reseeded = any(map(_is_unseeded, _walk(given)))
@@ -316,6 +322,8 @@ def shards_of(dataset: datasets.IterableDataset) -> Shards:
     )
 
 
+_ONE_SHARD_OF_A_FILE = "its file is small, or must be read from its start. For more lanes, split it into many"
+_ONE_SHARD = "it has one shard. Open a large file with trainer.source, and give a generator a list in gen_kwargs"
 _SEEDED_FOR_THEM = (
     "the stream is shuffled or interleaved without a seed, which is not repeatable, so the trainer's own order takes "
     "that one's place. Give it seed=0"

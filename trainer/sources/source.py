@@ -56,6 +56,9 @@ class Source:
     def units(self) -> list[Unit]:
         if self.folder_labels is not None:
             images = list(zip(self.files, self.folder_labels, strict=True))
+            for file in self.files:
+                if file.is_local:
+                    file.require_unchanged()  # from now on
             # Dealt out like cards, so that each unit holds every class.
             count = -(-len(images) // _IMAGES_A_UNIT) if self._config.streaming else 1
             return [binary.ImageFiles(images[first::count]) for first in range(count)]
