@@ -302,18 +302,20 @@ def test_an_idle_process_gets_a_fresh_batch_each_time():
 def test_python_does_not_shut_down_under_the_reading_thread():
     """That aborts the process if the thread is inside pyarrow."""
     script = """
-import time
+import time, torch
 from dataclasses import replace
-from drawing import stream_of, take
+from drawing import Simulated, stream_of, task_of
 from trainer import Config
+from trainer.data.batches import Batches
 
 def prepare(rows, tally):
     time.sleep(1 if rows[0] else 0)
     print("prepared", rows[0])
     return rows
 
-take(replace(stream_of(99), prepare=prepare), 1, Config(batch_size=2, shuffle_window=10, steps=9),
-     transform=lambda row: time.sleep(0.1))
+stream, config = replace(stream_of(99), prepare=prepare), Config(batch_size=2, shuffle_window=10, workers=0)
+next(batches := Batches(task_of(stream), stream, config, Simulated(0, 1), torch.device("meta")))
+time.sleep(0.2)
 """
     assert "prepared 10" in run(sys.executable, "-c", script, cwd=ROOT / "tests")
 

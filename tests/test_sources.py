@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from samples import image_folder, jsonl_file, picture, png
@@ -217,6 +217,20 @@ def test_json_lines_keep_their_numbers_and_odd_edges_across_blocks(tmp_path):
     rows = list(open_sources(DataConfig(data=str(tmp_path / "a.jsonl")), "json")[0].rows())
     assert [row["n"] for row in rows] == [n for n in range(1, 301) if n != 200]
     assert all(row[WHERE].endswith(f"line {row['n']}") for row in rows)
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-(10**30), 10**30) | st.floats() | st.text(st.characters()),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+)
+
+
+@given(st.lists(json_values, min_size=2, max_size=4))
+@example([2**64 + 1, -(10**30), 0.1 + 0.2, 5e-324])
+@example([float("nan"), "\ud800"])
+def test_json_lines_hold_what_pythons_own_parser_finds(tmp_path_factory, values):
+    file = jsonl_file(tmp_path_factory.mktemp("values") / "a.jsonl", [{"value": value} for value in values])
+    assert repr(read(file)) == repr([json.loads(line) for line in file.read_text().splitlines()])
 
 
 def test_a_tar_member_is_never_unpickled(tmp_path):

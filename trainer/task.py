@@ -18,7 +18,7 @@ class Task:
 
     model: nn.Module
     train_data: Any
-    """A `datasets` Dataset or IterableDataset, a torch one, or a list."""
+    """A `datasets` Dataset or IterableDataset, a torch one, a list, or a `trainer.mix` of those."""
     loss: Callable[[Any, Any], Mapping[str, Any]]
     """(model, batch) to sums over the batch, not means: "loss" and any metric, which may also be (sum, count)."""
     val_data: Any = None

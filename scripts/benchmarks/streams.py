@@ -113,7 +113,7 @@ def _shared_map(folder: Path, ranks: int, workers: int) -> Figures:
 
 def _sharing(rounds: int) -> None:
     ways = {"one reader": (1, 0), "2 ranks": (2, 0), "2 workers": (1, 2)}
-    with _shards("jsonl", 50, 600, uneven=True) as folder:
+    with _shards("jsonl", 50, 1000, uneven=True) as folder:
         results = interleaved({name: partial(_shared_map, folder, *way) for name, way in ways.items()}, rounds)
     table = [
         [name, f"{median(own, 'times'):.2f}", spread(own, "rate"), f"{ratio(own, results['one reader'], 'rate'):.2f}"]

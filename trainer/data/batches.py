@@ -30,7 +30,7 @@ class Batches:
         # Processes talk while they cut batches, so all must cut as far ahead of the loop.
         count = min(ranks.gather(worker_count(examples, config, device)))
         self._workers, self._reseeds = Workers(examples, count, device.type == "cuda"), examples.uses_globals
-        self._readers = Readers(count, reads_ahead=True)
+        self._readers = Readers(count, device)
         self._loaded: Iterator[tuple[Loaded, Position]] | None = None
         self._position: Position | None = None
         self._replaced = Tally(config.skip_bad_rows)

@@ -26,6 +26,9 @@ def digest(values: Iterable[Any]) -> str:
 
 
 def _feed(hasher: Any, value: Any) -> None:
+    if type(value) in (str, int):  # the usual cells, which the tests below are slow for
+        hasher.update(f"{value}\0".encode(errors="surrogatepass"))
+        return
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().to_dense()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()

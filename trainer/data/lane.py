@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from trainer.config import Config
 from trainer.data.fingerprint import digest
 from trainer.data.records import Tally
@@ -64,7 +66,11 @@ class Lane:
         if self._label is not None and cursor["epoch"] == 0:
             units_left = after["epoch"] == 0 and after["opened"] < len(self._units(0))
             summary["classes"] = classes_in(examples, self._label, cursor["window"], units_left)
-        order = permutation(len(examples), self._seed, "window", self._number, *window_of(cursor))
+        # A bit generator's stream is frozen like RandomState's, and this takes a tenth of the time to seed.
+        draws = np.random.PCG64(derive(self._seed, "window", self._number, *window_of(cursor))).random_raw(
+            len(examples)
+        )
+        order = np.argsort(draws)
         return Window([examples[index] for index in order.tolist()], summary)
 
     def _units(self, epoch: int) -> list[int]:

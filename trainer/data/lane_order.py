@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from trainer.backends.ranks import Ranks
@@ -16,7 +17,7 @@ from trainer.config import Config
 from trainer.data.lane import Cursor, Lane, Summary, first_cursor, window_of
 from trainer.data.readers import Readers
 from trainer.data.records import Tally
-from trainer.data.slots import Slots
+from trainer.data.slots import Layout, Slots
 from trainer.data.sortedness import SortednessWatch
 from trainer.data.stream import Stream, Trial
 from trainer.errors import InputError
@@ -31,7 +32,7 @@ def lane_count(stream: Stream, config: Config) -> int:
 
 @dataclass
 class _Track:
-    """Where a lane stands. All but `here` is the same on every process."""
+    """Where a lane stands. Up to `published` it is the same on every process."""
 
     cursor: Cursor
     """Of the window that it is in."""
@@ -41,6 +42,9 @@ class _Track:
     published: deque[Summary] = field(default_factory=deque)
     """That window, and perhaps the next."""
     here: dict[tuple[int, int], list[Any]] = field(default_factory=dict)
+    """Those windows' examples, if this process has read them."""
+    at_hand: Sequence[Any] = ()
+    """Those of the window that it is in, if they need no spares."""
     last_read_here: tuple[int, int] | None = None
 
     @property
@@ -53,7 +57,7 @@ class _Track:
 
     def move_on(self) -> None:
         self.here.pop(window_of(self.cursor), None)
-        self.cursor, self.offset, self.check = self.published.popleft()["after"], 0, None
+        self.cursor, self.offset, self.check, self.at_hand = self.published.popleft()["after"], 0, None, ()
 
 
 class LaneOrder:
@@ -77,6 +81,7 @@ class LaneOrder:
         self._tally.counts.update(state["counts"])
         self._tracks = [_Track(**({"cursor": first_cursor()} | lane)) for lane in state["lanes"]]
         self._planned = 0.0
+        self._lay_out()
 
     def position(self) -> dict[str, Any]:
         return {
@@ -92,21 +97,34 @@ class LaneOrder:
         """`still_wanted` is about how many examples the rest of the run needs, which bounds the reading ahead."""
         self._planned = self._examples + still_wanted
         while wanted:
-            live, unfilled, first = self._live(), list[int](), 0
-            # Where the lanes do not divide the batch, this moves the odd slots from lane to lane.
-            phase = (slots.first // slots.size * 0x9E3779B1 % 2**32) * len(live) >> 32
-            for turn, lane in enumerate(live, 1):
-                end = bisect_left(wanted, -((phase - turn * slots.size) // len(live)))
-                if first < end:
-                    taken = self._take(lane, wanted[first:end], slots)
-                    unfilled += wanted[first + taken : end]
-                first = end
-            if not self._live():
-                self._begin_an_epoch()
+            unfilled = self._fill_from_live_lanes(wanted, slots)
+            if self._a_lane_has_ended:
+                if all(track.cursor["epoch"] > self._epoch for track in self._tracks):
+                    self._begin_an_epoch()
+                self._lay_out()
             wanted = unfilled
 
-    def _live(self) -> list[int]:
-        return [lane for lane, track in enumerate(self._tracks) if track.cursor["epoch"] == self._epoch]
+    def _fill_from_live_lanes(self, wanted: Sequence[int], slots: Slots) -> list[int]:
+        """It returns the slots of lanes that ended."""
+        ends, is_whole = self._layout.ends(slots.first, slots.size), len(wanted) == slots.size
+        unfilled, first, low, high = list[int](), 0, slots.mine.start, slots.mine.stop
+        for lane, end in zip(
+            self._layout.lanes, ends if is_whole else map(partial(bisect_left, wanted), ends), strict=True
+        ):
+            track = self._tracks[lane]
+            if is_whole and low <= first and end <= high and track.offset + end - first < len(track.at_hand):
+                # The usual case. With many lanes and cheap rows, `_take` would cost as much as the reading.
+                slots.items[first - low : end - low] = track.at_hand[track.offset : track.offset + end - first]
+                track.offset += end - first
+                self._examples += end - first
+            elif first < end:
+                unfilled += wanted[first + self._take(lane, wanted[first:end], slots) : end]
+            first = end
+        return unfilled
+
+    def _lay_out(self) -> None:
+        self._layout = Layout([track.cursor["epoch"] == self._epoch for track in self._tracks])
+        self._a_lane_has_ended = False
 
     def _begin_an_epoch(self) -> None:
         if self._examples == self._epoch_began:
@@ -133,6 +151,7 @@ class LaneOrder:
             # A lane stays in a used-up window until it must go on, so that a checkpoint has a digest to check.
             if track.offset >= window["size"] and (taken < len(wanted) or window["after"]["epoch"] > self._epoch):
                 track.move_on()
+                self._a_lane_has_ended |= track.cursor["epoch"] > self._epoch
         return taken
 
     def _deliver(self, lane: int, filled: Sequence[int], slots: Slots) -> None:
@@ -154,6 +173,8 @@ class LaneOrder:
         spares = None
         if self._config.skip_bad_rows:
             spares = [[examples[(at + n + k) % len(examples)] for k in range(1, _SPARES + 1)] for n in range(count)]
+        elif len(examples) == track.published[0]["size"]:
+            track.at_hand = examples
         slots.put(filled[first:end], examples[at : at + count], spares)
 
     def _read(self, lane: int, cursor: Cursor) -> Summary:
@@ -163,10 +184,10 @@ class LaneOrder:
 
     def _publish(self) -> None:
         """Every process gets here at the same slot of the same batch."""
-        live, ranks = self._live(), self._ranks
+        live, ranks = self._layout.lanes, self._ranks
         wants_more = self._wants_more()
         due = [lane for lane in live if self._is_due(self._tracks[lane], wants_more)]
-        mine, owned = self._shares(live)
+        mine, owned = self._layout.of_process(ranks.rank, ranks.size)
 
         def read() -> list[tuple[int, Summary]]:
             cursors = {lane: self._tracks[lane].unpublished for lane in due if lane in mine}
@@ -189,12 +210,6 @@ class LaneOrder:
             return False
         return not track.ready or (self._ranks.size > 1 and wants_more and track.ready <= track.offset)
 
-    def _shares(self, lanes: Sequence[int]) -> tuple[set[int], set[int]]:
-        """The lanes that reach into this process's slots, and those that begin in them."""
-        rank, size = self._ranks.rank, self._ranks.size
-        end = -(-(rank + 1) * len(lanes) // size)
-        return set(lanes[rank * len(lanes) // size : end]), set(lanes[-(-rank * len(lanes) // size) : end])
-
     def _wants_more(self) -> bool:
         return self._examples + sum(track.ready for track in self._tracks) + 1 <= self._planned
 
@@ -202,7 +217,9 @@ class LaneOrder:
         if not self._wants_more():
             return
         epoch = min(track.unpublished["epoch"] for track in self._tracks)
-        for lane in sorted(mine if epoch == self._epoch else self._shares(range(len(self._tracks)))[0]):
+        if epoch > self._epoch:
+            mine, _ = Layout([True] * len(self._tracks)).of_process(self._ranks.rank, self._ranks.size)
+        for lane in sorted(mine):
             if (cursor := self._tracks[lane].unpublished)["epoch"] == epoch:
                 self._readers.ask(self._keys[lane], cursor)
 

@@ -26,8 +26,9 @@ Read = Callable[[int, Cursor], Window]
 class Readers:
     """All lanes are added before `start`. A lane goes to a worker when it is first asked for, so each gets as many."""
 
-    def __init__(self, workers: int = 0, reads_ahead: bool = False) -> None:
-        self._workers, self._reads_ahead = workers, reads_ahead
+    def __init__(self, workers: int = 0, device: torch.device | None = None) -> None:
+        """Without a device to train on, nothing is read ahead."""
+        self._workers, self._device = workers, device
         self._lanes: list[Lane] = []
         self._for_workers: set[int] = set()
         self._processes: list[_Process] = []
@@ -41,9 +42,14 @@ class Readers:
         key = len(self._lanes) - 1
         if self._workers and not shards.stays_in_this_process and not uses_a_device:
             self._for_workers.add(key)
-        elif self._reads_ahead and not shards.whole.runs_own_code:  # a thread shares the generators with the model
-            self._homes[key] = self._thread
+        elif not shards.whole.runs_own_code and self._gains_from_a_thread(shards):
+            self._homes[key] = self._thread  # the user's code would share the global generators with the model there
         return key
+
+    def _gains_from_a_thread(self, shards: Shards) -> bool:
+        """On a CPU, all that a thread can hide is the wait for a server."""
+        is_remote = shards.source is not None and not shards.source.files[0].is_local
+        return self._device is not None and (is_remote or self._device.type != "cpu")
 
     def start(self) -> None:
         self._processes = [_Process(self._lanes) for _ in range(min(self._workers, len(self._for_workers)))]

@@ -18,7 +18,7 @@ from trainer.backends.cpu import usable_cores
 from trainer.config import Config
 from trainer.data.collate import map_tensors
 from trainer.data.examples import Examples, Job, Loaded
-from trainer.errors import InputError, TrainerError
+from trainer.errors import InputError
 from trainer.seeding import borrowed_globals
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
@@ -64,8 +64,9 @@ class Workers:
                 self._loader = self._new_loader()
             results = iter(self._loader)
         try:
-            for result in results:
-                yield Loaded(**result), self._feed.tags.popleft()
+            while self._feed.error is None and (result := next(results, None)) is not None:
+                if self._feed.error is None:
+                    yield Loaded(**result), self._feed.tags.popleft()
         except (ConnectionError, EOFError, FileNotFoundError) as error:
             # torch only looks whether a worker is alive, which one that dies while it hands a batch over still is.
             for worker in results._workers:
@@ -106,7 +107,7 @@ class _Feed:
     def start(self, jobs: Iterator[tuple[Job, Any]]) -> None:
         self._jobs = jobs
         self.tags: deque[Any] = deque()
-        self.error: TrainerError | None = None
+        self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Job]:
         # A stream's reading threads start in here. They, and the wait for the first windows, must not hold signals.
@@ -115,8 +116,8 @@ class _Feed:
             for job, tag in self._jobs:
                 self.tags.append(tag)
                 yield job
-        except TrainerError as error:
-            self.error = error  # raised when training gets there, as it would be without workers
+        except Exception as error:
+            self.error = error  # raised from in here, it would leave the loader half made and its workers running
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 import itertools
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from trainer.errors import BadRecord, InputError
 from trainer.sources import limits
@@ -43,17 +45,21 @@ class TextBlocks:
             line += bool(piece and piece[-1] == "\n")
 
 
-def _filled_lines(span: Span, start: int) -> Iterator[list[tuple[int, str]]]:
-    """Blocks of numbered lines, without the first `start` lines."""
+def _filled_lines(span: Span, start: int) -> Iterator[tuple[Sequence[int], list[str]]]:
+    """Blocks of lines with their numbers, without the first `start` lines."""
     first = 1
     for lines in span.lines(limits.RECORD_CHARACTERS):
         if max(map(len, lines)) > limits.RECORD_CHARACTERS:
             at = next(at for at, line in enumerate(lines) if len(line) > limits.RECORD_CHARACTERS)
             raise InputError(f"{span.where(first + at)}: {_TOO_LONG}. Split it")
-        filled = [(number, line) for number, line in enumerate(lines, first) if line and not line.isspace()]
-        if start < len(filled):
-            yield filled[start:]
-        first, start = first + len(lines), max(start - len(filled), 0)
+        numbers: Sequence[int] = range(first, first + len(lines))
+        first += len(lines)
+        if not all(lines) or any(map(str.isspace, lines)):
+            numbers = [number for number, line in zip(numbers, lines, strict=True) if line.strip()]
+            lines = list(filter(str.strip, lines))
+        if start < len(lines):
+            yield numbers[start:], lines[start:]
+        start = max(start - len(lines), 0)
 
 
 @dataclass(frozen=True)
@@ -61,9 +67,10 @@ class TextLines:
     span: Span
 
     def rows(self, start: int = 0) -> Generator[Any]:
-        for number, line in itertools.chain.from_iterable(_filled_lines(self.span, start)):
-            where, flaw = self.span.where(number), self.span.flaw(line)
-            yield BadRecord(f"{where}: {flaw}") if flaw else {"text": line.strip(), WHERE: where}
+        for numbers, lines in _filled_lines(self.span, start):
+            for where, line in zip(map(self.span.where, numbers), lines, strict=True):
+                flaw = self.span.flaw(line)
+                yield BadRecord(f"{where}: {flaw}") if flaw else {"text": line.strip(), WHERE: where}
 
 
 @dataclass(frozen=True)
@@ -72,31 +79,13 @@ class JsonLines:
 
     def rows(self, start: int = 0) -> Generator[Any]:
         before, _, after = self.span.where(-1).rpartition("-1")
-        for block in _filled_lines(self.span, start):
-            if (rows := self._all_at_once([line for _, line in block])) is None:
-                yield from (self._record(line, f"{before}{number}{after}") for number, line in block)
+        for numbers, lines in _filled_lines(self.span, start):
+            if (rows := _plain_records(lines)) is None:
+                yield from map(self._record, lines, map(self.span.where, numbers))
                 continue
-            for row, (number, _) in zip(rows, block, strict=True):
+            for row, number in zip(rows, numbers, strict=True):
                 row[WHERE] = f"{before}{number}{after}"
-            yield from rows
-
-    def _all_at_once(self, lines: list[str]) -> list[Row] | None:
-        """Parsed as one array, lines take half the time. None if any of them needs a look of its own."""
-        joined = ",".join(lines)
-        if self.span.flaw(joined) or any(line[0] != "{" or line[-1] != "}" for line in lines):
-            return None
-        try:
-            rows = _DECODER.decode(f"[{joined}]")
-        except (ValueError, RecursionError):
-            return None
-        is_nested = "[" in joined or joined.count("{") > len(lines)
-        if (
-            len(rows) != len(lines)
-            or set(map(type, rows)) != {dict}
-            or (is_nested and any(map(_is_too_deep, rows, lines)))
-        ):
-            return None
-        return rows
+                yield row
 
     def _record(self, line: str, where: str) -> Any:
         if flaw := self.span.flaw(line):
@@ -107,6 +96,16 @@ class JsonLines:
             return BadRecord(f"{where}: {_TOO_DEEP}")
         except ValueError as error:
             return BadRecord(f"{where}: it is not valid JSON ({_cause(error)})")
+
+
+def _plain_records(lines: list[str]) -> list[Row] | None:
+    """None if any line needs a closer look. msgspec takes a third of the time of `json`, and is stricter."""
+    try:
+        rows = list(map(msgspec.json.decode, lines))
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    is_nested = any(max(map(str.rfind, lines, itertools.repeat(bracket))) > 0 for bracket in "{[")
+    return None if set(map(type, rows)) != {dict} or (is_nested and any(map(_is_too_deep, rows, lines))) else rows
 
 
 @dataclass(frozen=True)
