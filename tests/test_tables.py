@@ -244,3 +244,22 @@ def test_missing_also_applies_to_cells_that_are_numbers(tmp_path):
         tmp_path / "a.jsonl", [{"kind": "ab"[n % 2], "x": -999 if n % 5 == 0 else n % 3} for n in range(30)]
     )
     assert np.abs(encoded(path, missing=("-999",))[1]["numbers"]).max() < 1.5
+
+
+@pytest.mark.parametrize("flags", [[], ["--categorical", "length"]])
+def test_numbers_with_a_unit_do_not_become_categories_without_a_warning(flags, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("length,age,kind\n" + "".join(f"{n % 9}.5 mm,{n % 7},{n % 2}\n" for n in range(40)))
+    cli(
+        "train",
+        "tabular",
+        "--data",
+        tmp_path / "a.csv",
+        "--label",
+        "kind",
+        "--steps",
+        1,
+        "--out",
+        tmp_path / "a",
+        *flags,
+    )
+    assert ("'length' holds numbers with the unit 'mm'" in capsys.readouterr().err) != bool(flags)

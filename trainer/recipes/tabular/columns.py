@@ -20,6 +20,7 @@ from trainer.sources.rows import WHERE, Row, column_key, columns_of, find_column
 
 MOST_CATEGORIES = 10_000
 _ID_NAME = re.compile(r"(.* )?(id|index|idx|key|uuid|row|no\.?|nr\.?|#)|unnamed.*|.{4,}[^aeiou]id")
+_WITH_UNIT = re.compile(r"([-+]?[\d.,]++) ?([^\d\s.,]\D{0,11})")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
 _LEAST_ROWS_FOR_ID = 10
 
@@ -116,6 +117,13 @@ class Table:
     def categories(self, name: str) -> list[str]:
         return [_folded(text) for text in self.texts(name)]
 
+    def shared_unit(self, name: str) -> str | None:
+        """Such as mm, if it follows a number in most cells."""
+        cells = [value for value in self.column(name) if not is_missing_number(value)]
+        found = (_WITH_UNIT.fullmatch(value) for value in cells if isinstance(value, str))
+        units = Counter(match[2] for match in found if match and readings(match[1]))
+        return next((unit for unit, count in units.most_common(1) if count > len(cells) / 2), None)
+
     def first_variant(self, name: str) -> str | None:
         """Names the first cell that differs from an earlier one only in letter case, letter width or a full stop."""
         spellings: dict[str, str] = {}
@@ -159,6 +167,11 @@ class Features:
                 reason = features._fit_categories(name, table.categories(name), rows, name in forced)
                 if not reason and (variant := table.first_variant(name)):
                     warn(f"{variant}. Such spellings are taken for one category; rename one to keep them apart")
+                if name not in forced and (unit := table.shared_unit(name)):
+                    warn(
+                        f"column {name!r} holds numbers with the unit {unit!r}, and is not read as numbers. Take the "
+                        f"unit out of its cells, or give --categorical {name!r} if they are categories"
+                    )
             if reason:
                 say(f"column {name!r} is left out: {reason}")
         if not features.numbers and not features.categories:
