@@ -138,6 +138,7 @@ def test_named_validation_sets_and_a_source_that_joins_later(texts, tmp_path, ca
     assert {"val/a/loss", "val/b/loss"} <= lines("a")[-1].keys()
     cli(*command, "digits.jsonl", "--data-weights", 1, 1, 2, "--steps", 12, "--allow-change")
     assert curve("a", "data/digits/rows") == [4, 8, 12, 16]
+    cli(*command, "--data-weights", 1, 1, "--steps", 13, "--allow-change")
     (tmp_path / "digits.jsonl").write_text(json.dumps({"text": "1" * 999}))
     cli(*command, "digits.jsonl", "--data-weights", 1, 1, 2, "--steps", 14, "--allow-change", code=2)
     assert "cannot go on with a change to the source digits" in capsys.readouterr().err

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainer.data import SOURCE, WEIGHTS
 from trainer.data.fingerprint import rows_fingerprint
 from trainer.data.format_1 import Release1Stream
 from trainer.data.indexed import Rows, as_rows, hold_out
@@ -18,7 +19,6 @@ from trainer.task import Task
 
 Single = Rows | Stream
 Data = Single | Mixture
-WEIGHTS, SOURCE = "weights", "source "
 
 
 def open_data(task: Task, release_1_order: bool = False) -> tuple[Data, dict[str, Single]]:

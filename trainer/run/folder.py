@@ -14,6 +14,7 @@ from trainer import __version__
 from trainer.checkpoint import disk
 from trainer.checkpoint.manifest import FORMAT, MANIFEST, RECIPE, folder_name, list_checkpoints, refuse_newer
 from trainer.config import FIXED, FREE, Config, flag, marked, settings
+from trainer.data import SOURCE, WEIGHTS
 from trainer.errors import InputError, TrainerError
 from trainer.messages import listing, say
 from trainer.report.metrics import read_metrics
@@ -154,12 +155,12 @@ class RunFolder:
         names = [name for name in known if old[name] != new[name]]
         changes = {flag(name): (old[name], new[name]) for name in names}
         fixed = [flag(name) for name in names if name in marked(type(config), FIXED)]
-        labels = {"train": "the training data", "val": "the validation data", "weights": "the mixture"}
+        labels = {"train": "the training data", "val": "the validation data", WEIGHTS: "the mixture"}
         # A frozen model that the stored run did not declare cannot be compared.
         for key in (key for key in data or {} if key in record["data"]):
             if data and record["data"][key] != data[key]:
                 changes[name := labels.get(key, f"the {key}")] = (record["data"][key], data[key])
-                if key == "train" or key.startswith("source "):
+                if key == "train" or key.startswith(SOURCE):
                     fixed.append(name)
         refused = fixed if config.allow_change else list(changes)
         if refused:
@@ -190,7 +191,9 @@ class RunFolder:
             "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
             "versions": _versions(),
         }
-        disk.write_json(self.config, record | facts)
+        # A source that left the mixture keeps its place, so it must be the same if it comes back.
+        sources = {key: value for key, value in earlier.get("data", {}).items() if key.startswith(SOURCE)}
+        disk.write_json(self.config, record | facts | {"data": (sources if step else {}) | facts["data"]})
 
     def write_assets(self, write: Callable[[Path], None] | None) -> None:
         if write is not None and not (self.assets.exists() and self.has_progress()):
