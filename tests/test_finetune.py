@@ -210,7 +210,7 @@ def test_system_and_context_columns_are_not_lost():
 
 def test_a_text_file_is_cut_into_full_sequences_with_no_end_token_inside(home, tmp_path):
     path = str(samples.text_file(tmp_path / "a.txt", 100))
-    task = finetune.build(FinetuneConfig(model=str(home / "Llama"), data=path, context=500))
+    task = finetune.build(FinetuneConfig(model=str(home / "Llama"), data=path, val_data=path, context=500))
     examples = [task.train_data.row(n) for n in range(len(task.train_data))]
     assert {len(example) for example in examples[:-1]} == {500}
     assert "".join(task.show(example[1:])[1:-1] for example in examples) == (tmp_path / "a.txt").read_text()[1:]
