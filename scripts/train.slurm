@@ -26,15 +26,37 @@ launch=(
     --main_process_port $((20000 + SLURM_JOB_ID % 10000))
 )
 
-# Slurm warns only this shell. The stop file reaches every rank, with no launcher's deadline in between.
-warned=
-trap 'warned=yes; mkdir -p "$out"; touch "$out/STOP"' USR1
+# A stop file of ours that the run never got to would stop the next job at once. The user's own has no such text.
+ours="the time limit of a Slurm job"
+remove_our_stop_file() { if grep -qsxF "$ours" "$out/STOP"; then rm -f "$out/STOP"; fi; }
+remove_our_stop_file
 
+# Slurm warns only this shell. The stop file reaches every rank, with no launcher's deadline in between.
+requeue=
+on_warning() {
+    if [[ ! -e $out/STOP ]]; then
+        requeue=yes
+        mkdir -p "$out"
+        echo "$ours" > "$out/STOP"
+    fi
+}
+# SIGTERM comes from scancel, or at the limit itself if the stop is slow. Then there is no time to wait for the run.
+on_termination() {
+    requeue=
+    remove_our_stop_file
+    if [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --states all --format %r) == TimeLimit ]]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+}
+trap on_warning USR1
+trap on_termination TERM
+
+# From Slurm 22.05 on, srun does not take --cpus-per-task from the job, and would give each node one core.
 # shellcheck disable=SC2016  # each node expands its own number
-srun --kill-on-bad-exit=0 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' - \
-    "${launch[@]}" "$@" --out "$out" &
+srun --kill-on-bad-exit=0 --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
+    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' - "${launch[@]}" "$@" --out "$out" &
 job=$!
-# The trap ends a wait early, so wait again until the job is really over.
+# A trap ends a wait early, so wait again until the job is really over.
 status=0
 wait "$job" || status=$?
 while kill -0 "$job" 2>/dev/null; do
@@ -42,7 +64,8 @@ while kill -0 "$job" 2>/dev/null; do
     wait "$job" || status=$?
 done
 
-if [[ $status != 0 && $warned ]]; then
+remove_our_stop_file
+if [[ $status != 0 && $requeue ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

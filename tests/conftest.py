@@ -28,9 +28,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests compare bits that only a CPU repeats by default
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
+        pytest.skip("needs a GPU, and `-m gpu`; test_simulated.py runs it on the simulated one")
 
 
 @pytest.fixture

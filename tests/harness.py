@@ -45,11 +45,12 @@ def launcher(config=None, *flags):
 
 
 @contextmanager
-def started(*command, env=None, cwd=None):
-    """A process with its output in one pipe. Whatever is left of its tree is killed at the end."""
+def started(*command, env=None, cwd=None, log=None):
+    """A process with its output in one pipe, or in the file `log`. What is left of its tree is killed at the end."""
+    output = log.open("a") if log else subprocess.PIPE
     process = subprocess.Popen(
         [str(word) for word in command],
-        stdout=subprocess.PIPE,
+        stdout=output,
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"} | (env or {}),
@@ -63,7 +64,7 @@ def started(*command, env=None, cwd=None):
             for member in family(process) if process.poll() is None else []:
                 member.kill()
         process.wait()
-        process.stdout.close()
+        (process.stdout or output).close()
 
 
 def run(*command, code=0, **options):
@@ -148,11 +149,11 @@ def assert_identical(folder, reference):
     assert points(folder) == points(reference)
 
 
-def assert_follows(folder, reference, tolerance=1e-4):
+def assert_follows(folder, reference, tolerance=1e-4, relative=1e-6):
     ours, theirs = points(folder), points(reference)
     assert [point[:2] for point in ours] == [point[:2] for point in theirs]
     for (step, tag, value), (_, _, expected) in zip(ours, theirs, strict=True):
-        assert value == pytest.approx(expected, abs=tolerance, rel=1e-6), (step, tag)
+        assert value == pytest.approx(expected, abs=tolerance, rel=relative), (step, tag)
     assert_same_weights(folder, reference, 10 * tolerance)
 
 

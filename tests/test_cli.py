@@ -124,7 +124,7 @@ def test_the_public_names_and_flags_are_pinned():
 
 
 FLOORS = [
-    ["config", "task", "errors", "messages", "phases", "seeding", "models"],
+    ["config", "task", "errors", "messages", "phases", "seeding", "models", "shared_disk"],
     ["backends"],
     ["checkpoint", "data", "sources", "report"],
     ["training"],

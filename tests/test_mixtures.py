@@ -144,6 +144,22 @@ def test_named_validation_sets_and_a_source_that_joins_later(texts, tmp_path, ca
     assert "cannot go on with a change to the source digits" in capsys.readouterr().err
 
 
+def test_a_source_that_leaves_takes_its_figures_with_it_and_not_its_characters(texts, tmp_path, capsys):
+    command = [*texts, "--out", "a", "--allow-change", "--data"]
+    cli(*command, "digits.jsonl", "prose.txt", "lang=xx/shouts.jsonl", "--data-weights", 1, 1, 1)
+    cli(*command, "prose.txt", "digits.jsonl", "--data-weights", 1, 1, "--steps", 10)
+    assert "shouts" not in (tmp_path / "a/model/training.json").read_text()
+    capsys.readouterr()
+    cli("inspect", "a")
+    assert "val/shouts" not in capsys.readouterr().out
+
+    (tmp_path / "greek.txt").write_text("λ the\n" * 400)
+    cli(*command, "prose.txt", "greek.txt", "--data-weights", 1, 1, "--steps", 12, code=2)
+    assert "vocabulary lacks: 'λ'" in capsys.readouterr().err
+    cli(*command, "prose.txt", "--steps", 12, code=2)
+    assert "give it a weight of 0" in capsys.readouterr().err
+
+
 def test_a_glob_that_the_shell_expanded_is_not_taken_for_a_mixture(texts, capsys):
     cli(*texts, "--data", "prose.txt", "digits.jsonl", code=2)
     assert "a glob in quotes" in capsys.readouterr().err

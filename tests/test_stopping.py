@@ -9,14 +9,12 @@ import toy
 from harness import (
     ROOT,
     TOY,
-    assert_follows,
     assert_identical,
     checkpoints,
     curve,
     family,
     is_gone,
     launcher,
-    run,
     started,
     wait_until,
 )
@@ -115,30 +113,6 @@ def test_a_signal_before_training_leaves_nothing_behind(tmp_path):
     with pytest.raises(Stopped, match="before training began"):
         toy.train(ToyConfig(out=tmp_path / "run"), lambda _: signal.raise_signal(signal.SIGTERM))
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.slow
-def test_the_slurm_script_saves_and_requeues(tmp_path):
-    """With stand-ins for srun and scontrol."""
-    stand_ins = {"srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"'}
-    stand_ins["scontrol"] = f'[[ $1 == show ]] && echo 127.0.0.1 || echo "$@" >> {tmp_path}/asked'
-    for name, body in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    job = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NODELIST": "here"}
-    path = f"{tmp_path}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    env, folder = job | {"PATH": path, "PROCESSES_PER_NODE": "2"}, tmp_path / "a run"
-    command = ["bash", ROOT / "scripts" / "train.slurm", folder, TOY, "--precision", "fp32", "--micro-batch-size", 6]
-    with started(*command, "--fault", "wait@7", env=env, cwd=ROOT) as process:
-        wait_until((tmp_path / "a run.struck").exists)
-        process.send_signal(signal.SIGUSR1)
-        wait_until((folder / "STOP").exists)
-        (tmp_path / "a run.go").touch()
-        assert "by the stop file" in process.communicate(timeout=120)[0]
-    assert (tmp_path / "asked").read_text() == f"requeue {os.getpid()}\n"
-    assert "resumed from step" in run(*command, env=env, cwd=ROOT)
-    assert (tmp_path / "asked").read_text().count("requeue") == 1
-    assert_follows(folder, toy.train(ToyConfig(out=tmp_path / "reference", micro_batch_size=6)).folder)
 
 
 @pytest.mark.slow

@@ -2,11 +2,14 @@
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
+import datasets
 import pytest
 import samples
 import streamed
+import toy
 from harness import ROOT, assert_follows, assert_identical, checkpoints, cli, launcher, rewound, run
 from test_pipelines import write_shards
 
@@ -132,3 +135,16 @@ def test_a_recipes_stream_is_the_same_with_workers_and_in_many_lanes(tmp_path, m
     cli(*command, "--lanes", 4, "--allow-change", "--out", tmp_path / "b", code=2)
     said = capsys.readouterr()
     assert "read in 5 lanes" in said.out and "cannot go on with a change to --lanes" in said.err
+
+
+@pytest.mark.parametrize("reader", ["load_dataset", "trainer.source"])
+def test_an_error_in_a_users_map_names_the_file_and_the_row(reader, tmp_path):
+    for name, first in (("a", 0), ("b", 1000)):
+        samples.jsonl_file(tmp_path / f"{name}.jsonl", [{"x": [n * 1.0] * 4} for n in range(first, first + 300)])
+    files = f"{tmp_path}/*.jsonl"
+    load = partial(datasets.load_dataset, "json", data_files=files, split="train", streaming=True)
+    stream = (load() if reader == "load_dataset" else trainer.source(files)).map(
+        lambda r: {"y": 1 / (r["x"][0] - 1170)}
+    )
+    with pytest.raises(ZeroDivisionError, match=r"b.jsonl had given 170 rows"):
+        trainer.train(toy.regression(train_data=stream), trainer.Config(out=tmp_path / "run", steps=2))

@@ -18,6 +18,10 @@ class InputError(TrainerError):
     exit_code = 2
 
 
+class NotDeterministic(InputError):
+    """--deterministic met an operator that the device has no such kernel for."""
+
+
 class Stopped(TrainerError):
     """The run was asked to stop and did so without losing work; the same command resumes it."""
 

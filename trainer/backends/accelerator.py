@@ -12,7 +12,8 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
 
 from trainer.backends import cpu, deepspeed, fsdp
-from trainer.backends.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch, restart_count
+from trainer.backends.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch
+from trainer.backends.rendezvous import join_process_group
 from trainer.config import Config
 from trainer.errors import InputError, TrainerError
 
@@ -47,8 +48,8 @@ def make_accelerator(config: Config) -> Accelerator:
         options["dynamo_backend"] = "inductor"
     if strategy == "FSDP":
         options["fsdp_plugin"] = fsdp.make_plugin()
-    if strategy != "single" and (on_cpu or restart_count()):
-        _join_process_group("gloo" if on_cpu else None)
+    if strategy != "single":
+        join_process_group(on_cpu)
     if on_cpu:
         cpu.adapt_launch(strategy, launch, options)
     if strategy == "DeepSpeed":
@@ -112,22 +113,6 @@ def _accumulation(config: Config, launch: Launch) -> int:
             "without --micro-batch-size and --grad-accum"
         )
     return ours
-
-
-def _join_process_group(backend: str | None) -> None:
-    if dist.is_initialized():
-        return
-    try:
-        store, rank, size = next(dist.rendezvous("env://"))
-    except ValueError as error:
-        raise InputError(f"{error}. Start {asked_strategy()} with `accelerate launch` or torchrun") from error
-    # After --max_restarts the store still holds the dead ranks' addresses, so each attempt gets its own keys.
-    store = dist.PrefixStore(f"attempt-{restart_count()}", store)
-    if backend is None:
-        device = torch.accelerator.current_accelerator()
-        assert device is not None
-        backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
 def _leave_process_group() -> None:

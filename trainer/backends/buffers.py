@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from trainer.backends.buffer_shares import Place, Shares
 from trainer.backends.ranks import Ranks
 from trainer.messages import listing, warn
-
-Place = tuple[nn.Module, str]
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Place]:
@@ -31,7 +29,7 @@ class Buffers:
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
         self._owners = self._find_owners()
-        self._has_run = False
+        self._shares, self._has_run = Shares(ranks), False
         self._before_reshaping: dict[Place, Tensor | None] = {}
         self._shapes: dict[Place, torch.Size] = {}
         self._floats: list[Place] = []
@@ -135,38 +133,13 @@ class Buffers:
             self.remember()
 
     def _merge_processes(self) -> None:
-        """Compute the statistics that one process would have after all the micro-batches in turn.
-
-        A running mean is linear: a process that started at `old` holds `decay * old + own`, and those after it in the
-        global batch would have decayed its `own` further. Other buffers are taken from the main process.
-        """
-        before, ranks = self._remembered(), self._ranks
-        later = ranks.size - 1 - ranks.rank
-        float_shares, counter_shares = [], []
-        for module, name in self._floats:
-            old = before[module, name].reshape(-1)
-            new = getattr(module, name).reshape(-1).to(old.dtype)
-            share = new if ranks.is_main else torch.zeros_like(new)
-            if _is_local_norm(module):
-                norm: Any = module
-                seen = before[module, "num_batches_tracked"]
-                calls = norm.num_batches_tracked - seen
-                if norm.momentum is None:  # a plain average over all batches so far
-                    own = new * (seen + calls) - (0 if ranks.is_main else old * seen)
-                    moved = own / (seen + calls * ranks.size).clamp(min=1)
-                else:
-                    decay = (1 - norm.momentum) ** calls.to(old.dtype)
-                    moved = (new if ranks.is_main else new - decay * old) * decay**later
-                share = torch.where(calls > 0, moved, share)
-            float_shares.append(share)
-        for module, name in self._counters:
-            new = getattr(module, name).reshape(-1)
-            added = new - before[module, name] if _is_local_norm(module) else torch.zeros_like(new)
-            counter_shares.append(new if ranks.is_main else added)
-        for shares, places in ((float_shares, self._floats), (counter_shares, self._counters)):
+        kinds = (self._floats, self._counters)
+        sizes = [{place: self._shapes[place].numel() for place in places} for places in kinds]
+        shares = self._shares.of(sizes, self._kept, [_flatten(places) for places in kinds])
+        for share, places in zip(shares, kinds, strict=True):
             if places:
-                dist.all_reduce(total := torch.cat(shares))
-                _unflatten(total, places)
+                dist.all_reduce(share)
+                _unflatten(share, places)
 
 
 @contextmanager
@@ -184,10 +157,6 @@ def held_still(models: list[nn.Module]) -> Iterator[None]:
         for place, old in before.items():
             if (buffer := getattr(*place)) is not None and buffer.shape == old.shape and not buffer.equal(old):
                 buffer.copy_(old)
-
-
-def _is_local_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch import nn
 
 from trainer.backends.blocks import refuse_sparse, repeated_blocks
+from trainer.backends.device import free_memory
 from trainer.backends.launcher import env_flag
 from trainer.backends.private import assignable_shards, gathered, replaced, settle_gradient_types
 from trainer.backends.replicated import Backend
@@ -120,7 +120,7 @@ class FSDPBackend(Backend):
 
     def runs_alone(self) -> bool:
         whole = sum(parameter.nbytes for parameter in self.parameters.values())
-        return whole < _GATHERED_SHARE * _free_memory(self.accelerator.device)
+        return whole < _GATHERED_SHARE * free_memory(self.accelerator.device)
 
     @contextmanager
     def evaluating(self, alone: bool) -> Iterator[nn.Module]:
@@ -136,13 +136,6 @@ def _shares_its_embedding_widely(model: Any) -> bool:
     weight = getattr(ends[0], "weight", None)
     others = (module for module in model.modules() if module not in ends)
     return any(parameter is weight for module in others for parameter in module.parameters(recurse=False))
-
-
-def _free_memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        return int(psutil.virtual_memory().available) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached
 
 
 def _block_classes(model: nn.Module) -> list[str]:

@@ -5,6 +5,7 @@ So this reads the launcher's own command line and config file.
 """
 
 import os
+import re
 import shlex
 import sys
 from dataclasses import dataclass
@@ -54,10 +55,25 @@ def restart_count() -> int:
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
+def is_elastic() -> bool:
+    """Whether torchrun was given a range of machines."""
+    found = _find_launcher()
+    return found is not None and re.search(r"--nnodes[ =]\d+:\d", " ".join(found[2])) is not None
+
+
 def is_orphan() -> bool:
     """A launcher started this process, and died before the process could look for it."""
     launched = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_USE_FULLGRAPH" in os.environ
-    return launched and os.getppid() == 1 and _find_launcher() is None
+    return launched and os.getppid() == 1 and _find_launcher() is None and not _was_started_by_its_parent()
+
+
+def _was_started_by_its_parent() -> bool:
+    """In a container, process 1 may be a launcher that we do not know by name. Any launcher has loaded torch."""
+    try:
+        parent = psutil.Process(os.getppid())
+        return any("libtorch" in mapped.path for mapped in parent.memory_maps())
+    except (psutil.Error, AttributeError):  # the system's own process 1 is not ours to read
+        return False
 
 
 def leave_the_others() -> None:
@@ -114,11 +130,22 @@ def _find_launcher() -> tuple[psutil.Process, str, list[str]] | None:
         words = parent.cmdline()
     except psutil.Error:
         return None
-    for position, word in enumerate(words[:3]):
-        if kind := _LAUNCHERS.get(Path(word).name.removesuffix(".exe")):
-            rest = words[position + 1 :]
-            return parent, kind, rest[1:] if rest[:1] == ["launch"] else rest
+    program, *rest = _without_the_interpreter(words) or [""]
+    if kind := _LAUNCHERS.get(Path(program).name.removesuffix(".exe")):
+        return parent, kind, rest[1:] if rest[:1] == ["launch"] else rest
     return None
+
+
+def _without_the_interpreter(words: list[str]) -> list[str]:
+    """Of `python -u -X dev -m torch.distributed.run ...`, the module or script and what follows it."""
+    if not words or not Path(words[0]).name.lower().startswith(("python", "pypy")):
+        return words
+    rest = words[1:]
+    while rest and rest[0].startswith("-"):
+        if module := re.fullmatch(r"-[^WXmc-]*m(.+)", rest[0]):
+            return [module[1], *rest[1:]]
+        rest = rest[2:] if re.fullmatch(r"-[^WXmc-]*[WX]", rest[0]) else rest[1:]
+    return rest
 
 
 def _accelerate_settings(words: list[str]) -> dict[str, Any]:

@@ -21,10 +21,11 @@ from trainer.backends import cpu_step, tuning
 from trainer.backends.accelerator import strategy_of
 from trainer.backends.deepspeed import ONE_OPTIMIZER, DeepSpeedBackend
 from trainer.backends.deepspeed_engines import Engines
+from trainer.backends.device import skips_bad_steps
 from trainer.backends.fsdp import FSDPBackend
 from trainer.backends.gradients import SharedScale, average_over_processes, clip_any
 from trainer.backends.piece import Piece
-from trainer.backends.private import replaced
+from trainer.backends.private import replaced, skipped_by_the_scaler
 from trainer.backends.ranks import Ranks
 from trainer.backends.replicated import Backend, is_like
 from trainer.config import Config
@@ -98,6 +99,9 @@ class Models:
             backend.allow_frozen_passes()
         for optimizer in plain:
             tuning.remember_signature(optimizer)
+            is_fused = any(group.get("fused") for group in optimizer.param_groups)
+            if scaler is not None and is_fused and not skips_bad_steps(optimizer, self.accelerator.device):
+                self._patches.enter_context(skipped_by_the_scaler(optimizer))
 
     def prepare(self, *things: Any, device_placement: Any = None) -> Any:
         """Whatever `device_placement` says, models go to the device, since the batches are there."""

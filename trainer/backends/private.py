@@ -1,7 +1,7 @@
 """Calls into other libraries' private parts, each with its reason. The tests fail without any one of them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -89,6 +89,11 @@ def report_overflow(scaler: Any, optimizer: Any, overflowed: Any) -> None:
     """The scaler skips a step for gradients that are not finite. This adds our other reasons, without waiting."""
     for found_inf in scaler._found_inf_per_device(optimizer).values():
         found_inf.add_(overflowed).clamp_(max=1)
+
+
+def skipped_by_the_scaler(optimizer: Any) -> AbstractContextManager[None]:
+    """The scaler leaves it to any fused optimizer to skip an overflowed step. This makes it look for itself."""
+    return replaced(optimizer, "_step_supports_amp_scaling", False)
 
 
 def step_hooks(optimizer: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Processes agree on counts and errors over a CPU channel, so a step never waits for the GPU."""
 
 import json
+import textwrap
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -71,7 +72,8 @@ class Ranks:
         try:
             outcome = {"value": work()}
         except Exception as error:
-            cause = str(error) if isinstance(error, TrainerError) else f"rank {self.rank} failed: {error!r}"
+            in_short = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+            cause = str(error) if isinstance(error, TrainerError) else f"rank {self.rank} failed: {in_short}"
             self.gather({"error": cause, "code": getattr(error, "exit_code", 1)})
             raise
         outcomes: list[Any] = self.gather(outcome)

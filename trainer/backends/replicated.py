@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.backends import tuning
+from trainer.backends import recurrent, tuning
 from trainer.backends.blocks import (
     norms_with_statistics,
     recomputing,
@@ -20,6 +20,7 @@ from trainer.backends.blocks import (
     repeated_blocks,
     with_fp32_weights,
 )
+from trainer.backends.buckets import GradientBuckets
 from trainer.backends.buffers import Buffers, saved_buffers
 from trainer.backends.naming import state_dict_names
 from trainer.backends.piece import Piece
@@ -35,6 +36,8 @@ class Backend:
     sharded = False
     keeps_gradients = True
     """Whether they stand in each parameter's `grad` after the backward pass."""
+    may_reuse_gradients = False
+    """Whether the loop is known to hold on to no gradient after `zero_grad`."""
 
     def __init__(self, accelerator: Accelerator, model: nn.Module, ranks: Ranks) -> None:
         self.accelerator, self.model, self.prepared = accelerator, model, model
@@ -45,6 +48,7 @@ class Backend:
         self.aliases, self.unlisted, self.own_entries = state_dict_names(model)
         self.buffers = Buffers(model, ranks)
         self._patches = ExitStack()
+        self._buckets = self._patches.enter_context(closing(GradientBuckets(accelerator)))
 
     def adapt(self, config: Config, is_first: bool) -> None:
         """Change how the model runs, until `close`. The launch's settings must fit the run's first model."""
@@ -52,6 +56,9 @@ class Backend:
         # Accelerate puts autocast on the model itself; this takes it off again at the end.
         self._replace_forward(self.model, self.model.forward)
         self._patches.callback(_forget_preparation, self.model)
+        if (device := self.accelerator.device).type != "cpu":
+            for layer in (module for module in self.model.modules() if isinstance(module, nn.RNNBase)):
+                self._replace_forward(layer, recurrent.as_on_a_cpu(layer, device, self.accelerator.mixed_precision))
         if config.activation_checkpointing or self._launcher_recomputes():
             if not (blocks := repeated_blocks(self.model)) and is_first:
                 raise InputError(
@@ -82,9 +89,14 @@ class Backend:
         """Prepare the model, or a module around it, and return those of its optimizers that this prepared too."""
         if self.accelerator.use_distributed and self.accelerator.device.type != "cpu":
             refuse_sparse(self.model, "DDP on GPUs")
+        in_buckets = self.accelerator.use_distributed and self.may_reuse_gradients
         # DDP refuses a model that has nothing to train.
         untrained = not any(parameter.requires_grad for parameter in given.parameters())
-        self.attach(self.accelerator.prepare_model(given, evaluation_mode=untrained))
+        with self._buckets.taking(given) if in_buckets and not untrained else nullcontext():
+            self.attach(self.accelerator.prepare_model(given, evaluation_mode=untrained))
+        for wrapper in self._ddp_wrappers():
+            # Or DDP would move every input to the GPU, also lengths that `pack_padded_sequence` needs on the CPU.
+            wrapper.device_ids = None
         if self.accelerator.use_distributed:
             _spend_unused_parameter_warning(self.accelerator.device)
         return []
@@ -110,6 +122,7 @@ class Backend:
             self._include_trainable()
 
     def _include_trainable(self) -> None:
+        self._buckets.close()
         for wrapper in self._ddp_wrappers():
             rebuild_reducer(wrapper)
 

@@ -8,6 +8,7 @@ from trainer.checkpoint import disk
 from trainer.checkpoint.manifest import find_damage, list_checkpoints
 from trainer.errors import InputError
 from trainer.messages import warn
+from trainer.shared_disk import look_afresh
 
 DAMAGED = "damaged-"
 
@@ -30,6 +31,7 @@ def newest_sound(root: Path, ranks: Ranks) -> Path | None:
 
 
 def shared_damage(folder: Path, ranks: Ranks) -> str | None:
+    look_afresh(folder)
     return next(filter(None, ranks.each(lambda: find_damage(folder, ranks.rank, ranks.size))), None)
 
 

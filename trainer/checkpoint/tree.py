@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.backends.device import default_device
 from trainer.errors import InputError
 
 _UNSTORABLE = (torch.complex32, torch.complex128)
@@ -81,7 +82,7 @@ def decode(value: Any, tensor: Callable[[str], Tensor], on_host: bool = False) -
         case {"$device_tensor": name} if on_host:
             return tensor(name)
         case {"$device_tensor": name}:
-            return tensor(name).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+            return tensor(name).to(default_device())
         case {"$numpy": name}:
             return tensor(name).numpy()
         case {"$scalar": name}:

@@ -20,7 +20,9 @@ from trainer.backends.piece import Piece
 from trainer.backends.ranks import Ranks
 from trainer.checkpoint import disk
 from trainer.checkpoint.manifest import FORMAT, MANIFEST, STATE, describe_file, rank_files
+from trainer.checkpoint.staging import Staging
 from trainer.errors import TrainerError
+from trainer.shared_disk import look_afresh
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Writer:
     def __init__(self, root: Path, ranks: Ranks) -> None:
         """`ranks` is a channel for this writer alone."""
         self._root, self._ranks = root, ranks
-        self._copies: dict[str, Tensor] = {}
+        self._staging = Staging()
         self._texts = ("", "")
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -68,9 +70,11 @@ class Writer:
         """Whether this process's share of the snapshot is, bit for bit, what it wrote last."""
         self.wait()
         share = self._share(snapshot.pieces)
-        if snapshot.texts() != self._texts or share.keys() != self._copies.keys():
+        if snapshot.texts() != self._texts or share.keys() != self._staging.tensors.keys():
             return False
-        return all(torch.equal(_bytes(piece.data), _bytes(self._copies[name])) for name, piece in share.items())
+        return all(
+            torch.equal(_bytes(piece.data), _bytes(self._staging.tensors[name])) for name, piece in share.items()
+        )
 
     def raise_if_failed(self) -> None:
         if (error := self._error) is not None:
@@ -88,12 +92,13 @@ class Writer:
 
     def reserve(self, pieces: dict[str, Piece]) -> None:
         """Get the buffers ready in the background: touching new memory takes many times as long as the copy."""
-        share = self._share(pieces)
+        state = {name: piece.data for name, piece in self._share(pieces).items() if piece.data.is_cpu}
 
         def touch() -> None:
-            for name, piece in share.items():
-                if piece.data.is_cpu and piece.data.numel():
-                    self._buffer(name, piece.data).view(-1).view(torch.uint8).numpy().fill(0)
+            self._staging.make_room(state)
+            for buffer in self._staging.tensors.values():
+                if buffer.numel():
+                    buffer.view(-1).view(torch.uint8).numpy().fill(0)
 
         self._in_background(touch)
 
@@ -115,22 +120,10 @@ class Writer:
                 share[name] = piece
         return share
 
-    def _buffer(self, name: str, like: Tensor) -> Tensor:
-        """Kept between saves."""
-        buffer = self._copies.get(name)
-        if buffer is None or buffer.shape != like.shape or buffer.dtype != like.dtype:
-            buffer = self._copies[name] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
-        return buffer
-
     def _copy(self, pieces: dict[str, Piece]) -> dict[str, Any]:
         """Returns where each partial tensor belongs."""
         share = self._share(pieces)
-        self._copies = {
-            name: self._buffer(name, piece.data).copy_(piece.data, non_blocking=piece.data.is_cuda)
-            for name, piece in share.items()
-        }
-        for device in {piece.data.device for piece in share.values() if piece.data.is_cuda}:
-            torch.cuda.synchronize(device)
+        self._staging.copy({name: piece.data for name, piece in share.items()})
         parts = {name: piece for name, piece in share.items() if piece.data.shape != piece.shape}
         return {name: {"shape": piece.shape, "start": piece.start} for name, piece in parts.items()}
 
@@ -140,15 +133,16 @@ class Writer:
         scratch, texts = disk.scratch_for(folder), self._texts
 
         def write_share() -> dict[str, Any]:
-            for name in sorted(finite & self._copies.keys()):
-                if not _is_finite(self._copies[name]):
+            for name in sorted(finite & self._staging.tensors.keys()):
+                if not _is_finite(self._staging.tensors[name]):
                     raise TrainerError(
                         f"{name} is not finite after step {step}, so that step is not saved. Earlier checkpoints are "
                         "untouched; resume with a lower --lr and --allow-change"
                     )
+            look_afresh(scratch)  # the last folder of this name may have been renamed on another machine
             scratch.mkdir(parents=True, exist_ok=True)
             tensors, own = rank_files(self._ranks.rank)
-            save_tensors(self._copies, scratch / tensors, {"pieces": json.dumps(layout)})
+            save_tensors(self._staging.tensors, scratch / tensors, {"pieces": json.dumps(layout)})
             files = {own: texts[1]} | ({STATE: texts[0]} if self._ranks.is_main else {})
             for name, text in files.items():
                 disk.write_text(scratch / name, text)

@@ -10,10 +10,10 @@ import torch
 
 from trainer.backends.ranks import Ranks
 from trainer.config import Config
-from trainer.data.collate import to_device
 from trainer.data.examples import Loaded, make_examples
 from trainer.data.opening import Data
 from trainer.data.orders import Position, counts_at, progress_at, training_jobs
+from trainer.data.placement import to_device
 from trainer.data.readers import Readers
 from trainer.data.records import SKIPPED, Tally
 from trainer.data.workers import Workers, worker_count
@@ -28,8 +28,8 @@ class Batches:
         self._task, self._data, self._config, self._ranks, self._device = task, data, config, ranks, device
         examples = make_examples(task, data, config, training=True)
         # Processes talk while they cut batches, so all must cut as far ahead of the loop.
-        count = min(ranks.gather(worker_count(examples, config, device)))
-        self._workers, self._reseeds = Workers(examples, count, device.type == "cuda"), examples.uses_globals
+        count = min(ranks.gather(worker_count(examples, data, config, device)))
+        self._workers, self._reseeds = Workers(examples, count, device), examples.uses_globals
         self._readers = Readers(count, device)
         self._loaded: Iterator[tuple[Loaded, Position]] | None = None
         self._position: Position | None = None

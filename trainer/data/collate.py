@@ -1,7 +1,6 @@
-"""Examples to a batch, and a batch to the device."""
+"""Examples to a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,27 +42,3 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
     return isinstance(value, Tensor | Image | int | float)
-
-
-def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(batch, Tensor):
-        return change(batch)
-    if isinstance(batch, Mapping):
-        changed = {key: map_tensors(value, change) for key, value in batch.items()}
-        # transformers' BatchEncoding and its kin keep their class, and with it their attribute access.
-        return type(batch)(changed) if hasattr(batch, "data") else changed  # type: ignore[call-arg]
-    if isinstance(batch, tuple | list):
-        items = [map_tensors(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if is_dataclass(batch) and not isinstance(batch, type):
-        return replace(
-            batch, **{field.name: map_tensors(getattr(batch, field.name), change) for field in fields(batch)}
-        )
-    return batch
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    pin = device.type == "cuda"
-    return map_tensors(batch, lambda t: (t.pin_memory() if pin and t.is_cpu else t).to(device, non_blocking=pin))

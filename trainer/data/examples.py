@@ -16,6 +16,7 @@ from trainer.data.collate import stack
 from trainer.data.indexed import Rows
 from trainer.data.mixture import Mixture
 from trainer.data.opening import Data
+from trainer.data.placement import pinned
 from trainer.data.records import Tally
 from trainer.data.stream import Stream
 from trainer.errors import BadRecord, InputError, TrainerError
@@ -52,6 +53,10 @@ class Loaded:
     sizes: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     error: TrainerError | None = None
+
+    def pin_memory(self) -> "Loaded":
+        """The DataLoader's pinning thread calls this."""
+        return replace(self, batches=pinned(self.batches))
 
 
 @dataclass

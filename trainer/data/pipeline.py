@@ -271,7 +271,16 @@ class _Unit:
             dataset.load_state_dict(copy.deepcopy(state))
         has_buffer = any(isinstance(step, _BUFFER) for step in _walk(tree))
         files = [self.files[name] for name in _shard_names(tree) if name in self.files] if self.files else []
-        return Pass(iter(dataset), None if has_buffer or self.split_by_node else dataset.state_dict, files)
+        state_of = None if has_buffer or self.split_by_node else dataset.state_dict
+        return Pass(iter(dataset), state_of, files, _shown(tree))
+
+
+def _shown(tree: Step) -> str:
+    """The shard's name, if there is one shard."""
+    units = (step.source.units[at] for step in _walk(tree) if isinstance(step, _SourceRows) for at in step.units)
+    files = (getattr(getattr(unit, "span", unit), "file", "pictures") for unit in units)
+    names = [*map(str, files)] or [*_shard_names(tree)]
+    return f"a shard of {names[0]}" if len(set(names)) == 1 else ""
 
 
 def shards_of(dataset: datasets.IterableDataset) -> Shards:
@@ -297,7 +306,7 @@ def shards_of(dataset: datasets.IterableDataset) -> Shards:
         parts, reason = [partial(copy.copy, given if by_node else loose)], str(whole)
     if not parts:
         raise InputError("the stream has no shard. Give one with rows")
-    if len(parts) == 1 and reason is None:
+    if len(parts) == 1 and (reason is None or _is_one_shard(kept)):
         reason = _ONE_SHARD_OF_A_FILE if sources else _ONE_SHARD
 
     if any(isinstance(step, _BUFFER) for step in kept):
@@ -332,6 +341,12 @@ _CANNOT_BE_SEEDED = (
     "the stream is shuffled or interleaved without a seed before rows are taken from it, so each start has other "
     "rows, and this run cannot be repeated or resumed. Give it seed=0"
 )
+
+
+def _is_one_shard(tree: list[Step]) -> bool:
+    """So that no other arrangement of its steps could give it more lanes."""
+    leaves = [step for step in tree if not _below(step)]
+    return sum(step.num_shards for step in leaves) == 1 and not getattr(leaves[0], "generate_more_kwargs_fn", None)
 
 
 def _repeats(step: Step) -> bool:

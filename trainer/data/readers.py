@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from trainer.data.lane import Cursor, Lane, Window, window_of
+from trainer.data.shipping import Shipped
 from trainer.data.stream import Shards
 from trainer.data.workers import release_signals, signals_held, start_worker
 from trainer.errors import TrainerError
@@ -126,7 +127,7 @@ class _Process:
 
     def __init__(self, lanes: list[Lane]) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.Process(target=_serve, args=(lanes, theirs, os.getpid()), daemon=True)
+        self._process = multiprocessing.Process(target=_serve, args=(Shipped(lanes), theirs, os.getpid()), daemon=True)
         with signals_held():
             self._process.start()
         theirs.close()
@@ -153,7 +154,7 @@ class _Process:
         self._process.join()
 
 
-def _serve(lanes: list[Lane], pipe: Any, parent: int) -> None:
+def _serve(lanes: Shipped, pipe: Any, parent: int) -> None:
     start_worker(parent)
     release_signals()
     torch.set_num_threads(1)

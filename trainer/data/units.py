@@ -29,6 +29,7 @@ class Pass:
     """None where a place can only be reached by reading up to it."""
     files: Sequence[Any] = ()
     """Files that are read by code that would not notice a change to them."""
+    name: str = ""
 
 
 class Unit(Protocol):
@@ -52,6 +53,8 @@ class Reader:
     def __init__(self, unit: Unit, place: Place, epoch: int, seed: int, skip_bad: bool) -> None:
         self.place, self.tally = place, Tally(skip_bad, quiet=True)
         self._unit, self._pass = unit, Pass(iter(()))
+        self._chunk: tuple[int, list[Any]] = place["read"], []
+        """The rows before those that are being read, and those. An error is placed by them."""
         if unit.runs_own_code:
             with borrowed_globals():
                 seed_globals(seed)
@@ -75,7 +78,8 @@ class Reader:
             while not self.has_ended and len(rows) < most_rows and size < most_bytes:
                 each = max(size_of(self._next), 1)
                 count = max(1, int(min(_ROWS_A_MEASUREMENT, most_rows - len(rows), (most_bytes - size) / each)))
-                chunk = [self._next, *itertools.islice(source, count - 1)]
+                self._chunk = read, (chunk := [self._next])
+                chunk.extend(itertools.islice(source, count - 1))
                 rows += [row for at, row in enumerate(chunk, read) if at not in held] if read < held.stop else chunk
                 size, read = size + each * len(chunk), read + len(chunk)
                 if len(rows) >= most_rows or size >= most_bytes:
@@ -116,7 +120,8 @@ class Reader:
                 self._generators = global_state()
         except Exception as error:
             if not isinstance(error, TrainerError):
-                error.add_note(f"while reading a stream, after row {self.place['read']:,} of one of its shards")
+                shard, given = self._pass.name or "one of its shards", self._chunk[0] + len(self._chunk[1])
+                error.add_note(f"while reading a stream, after {shard} had given {given:,} rows")
             raise
         finally:
             for file in self._pass.files:

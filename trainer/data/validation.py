@@ -9,10 +9,10 @@ import torch
 
 from trainer.backends.ranks import Ranks
 from trainer.config import Config
-from trainer.data.collate import map_tensors, to_device
 from trainer.data.examples import Job, make_examples
 from trainer.data.indexed import Rows
 from trainer.data.opening import Single
+from trainer.data.placement import map_tensors, to_device
 from trainer.data.records import Tally
 from trainer.data.workers import Workers, worker_count
 from trainer.task import Task
@@ -35,7 +35,7 @@ class ValidationBatches:
     def __init__(self, task: Task, data: Single, config: Config, ranks: Ranks, device: torch.device) -> None:
         self._data, self._config, self.ranks, self.device = data, config, ranks, device
         self._examples = make_examples(task, data, config, training=False)
-        self._workers = Workers(self._examples, worker_count(self._examples, config, device), device.type == "cuda")
+        self._workers = Workers(self._examples, worker_count(self._examples, None, config, device), device)
         self.tally = Tally(config.skip_bad_rows)
         self._first: Any = None
 

@@ -15,23 +15,35 @@ import torch
 from torch.utils.data import DataLoader
 
 from trainer.backends.cpu import usable_cores
+from trainer.backends.device import pins_memory
 from trainer.config import Config
-from trainer.data.collate import map_tensors
 from trainer.data.examples import Examples, Job, Loaded
+from trainer.data.placement import map_tensors
+from trainer.data.shipping import Shipped, obstacle
 from trainer.errors import InputError
+from trainer.messages import say
 from trainer.seeding import borrowed_globals
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
-def worker_count(examples: Examples, config: Config, device: torch.device) -> int:
+def worker_count(examples: Examples, data: Any, config: Config, device: torch.device) -> int:
     if device.type == "cpu":
         return config.workers or 0  # the cores are busy with the model, and a worker would only take one from it
-    if not _lies_on_a_device(examples):
-        return min(4, usable_cores() - 1) if config.workers is None else config.workers
-    if config.workers:
-        raise InputError(f"the data is on the {device.type} device, which loader workers cannot use. Drop --workers")
-    return 0
+    if _lies_on_a_device(examples):
+        if config.workers:
+            raise InputError(
+                f"the data is on the {device.type} device, which loader workers cannot use. Drop --workers"
+            )
+        return 0
+    if config.workers is not None:
+        return config.workers
+    count = min(4, usable_cores() - 1)
+    if count and (reason := obstacle((examples, data))):
+        if examples.training:
+            say(f"the data is loaded without workers, which are spawned here: {reason}")
+        return 0
+    return count
 
 
 def _lies_on_a_device(examples: Examples) -> bool:
@@ -43,8 +55,8 @@ def _lies_on_a_device(examples: Examples) -> bool:
 
 
 class Workers:
-    def __init__(self, examples: Examples, count: int, pin_memory: bool) -> None:
-        self._examples, self._count, self._pin_memory = examples, count, pin_memory
+    def __init__(self, examples: Examples, count: int, device: torch.device) -> None:
+        self._examples, self._count, self._pin_memory = examples, count, pins_memory(device)
         self._feed = _Feed()
         self._loader: Any = None
 
@@ -66,7 +78,7 @@ class Workers:
         try:
             while self._feed.error is None and (result := next(results, None)) is not None:
                 if self._feed.error is None:
-                    yield Loaded(**result), self._feed.tags.popleft()
+                    yield result, self._feed.tags.popleft()
         except (ConnectionError, EOFError, FileNotFoundError) as error:
             # torch only looks whether a worker is alive, which one that dies while it hands a batch over still is.
             for worker in results._workers:
@@ -79,11 +91,11 @@ class Workers:
 
     def _new_loader(self) -> Any:
         return DataLoader(
-            self._examples,  # type: ignore[arg-type]
+            Shipped(self._examples),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._feed,
             num_workers=self._count,
-            collate_fn=vars,  # a dict, which the pinning thread can look into
+            collate_fn=_as_it_is,
             pin_memory=self._pin_memory,
             persistent_workers=True,
             worker_init_fn=partial(start_worker, os.getpid()),
@@ -99,6 +111,10 @@ class Workers:
                 worker.kill()
                 worker.join()
         self._loader = None
+
+
+def _as_it_is(loaded: Any) -> Any:
+    return loaded
 
 
 class _Feed:

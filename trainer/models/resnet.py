@@ -31,4 +31,6 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(batch, 3, height, width) normalised pixels to (batch, classes) logits."""
-        return self.head(F.adaptive_max_pool2d(self.stages(images), 1).flatten(1))
+        features = self.stages(images)
+        # Not adaptive pooling, whose backward pass has no deterministic kernel on CUDA.
+        return self.head(F.max_pool2d(features, tuple(features.shape[2:])).flatten(1))

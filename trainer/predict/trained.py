@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.backends.device import default_device
 from trainer.backends.ranks import Ranks
 from trainer.checkpoint import disk
 from trainer.checkpoint.export import (
@@ -91,7 +92,7 @@ class Trained:
         self._assets, self._record = assets, record
         self._saved = read_recipe(assets) if (assets / RECIPE).exists() else None
         self.recipe: str | None = self._saved and self._saved["recipe"]  # type: ignore[assignment]
-        self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self._device = default_device()
 
     def _config(self, stored: dict[str, Any]) -> DataConfig:
         if self._saved is None or self.recipe not in CONFIGS:

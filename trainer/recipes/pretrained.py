@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from trainer.backends import hub_kernels
 from trainer.errors import InputError, require
 
 
@@ -18,7 +19,8 @@ def from_pretrained(kind: str, name: str | Path, **options: Any) -> Any:
     if kind.startswith("AutoModel"):
         options["use_safetensors"] = True  # the other format is a pickle
     try:
-        return loader.from_pretrained(str(name), trust_remote_code=False, **options)
+        with hub_kernels.unless_asked_for():
+            return loader.from_pretrained(str(name), trust_remote_code=False, **options)
     except (OSError, ValueError, KeyError, ImportError) as error:
         cause = str(error).strip().splitlines()[0][:300]
         raise InputError(

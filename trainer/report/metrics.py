@@ -29,10 +29,15 @@ def read_metrics(folder: Path) -> list[Record]:
 
 
 def latest(records: list[Record], step: int | None = None) -> dict[str, float]:
-    """The last value of each tag, up to `step`."""
-    wanted = (record for record in records if step is None or record["step"] <= step)
-    pairs = (pair for record in wanted for pair in record.items())
-    return {tag: math.nan if value is None else value for tag, value in pairs if tag != "step"}
+    """The last value of each tag, up to `step`, but for those of a validation set that has since left the run."""
+    wanted = [record for record in records if step is None or record["step"] <= step]
+    values = {tag: math.nan if value is None else value for record in wanted for tag, value in record.items()}
+    gone = tuple(f"val/{name}/" for name in set(validation_sets(values)) - set(_last_sets(wanted)))
+    return {tag: value for tag, value in values.items() if tag != "step" and not tag.startswith(gone)}
+
+
+def _last_sets(records: list[Record]) -> list[str]:
+    return next(filter(None, map(validation_sets, reversed(records))), [])
 
 
 def validation_tag(set_name: str, metric: str) -> str:
@@ -57,7 +62,7 @@ def monitored(monitor: str, sets: Sequence[str]) -> tuple[str, int]:
 
 
 def best_record(records: list[Record], monitor: str) -> Record | None:
-    tag, sign = monitored(monitor, validation_sets(tag for record in records for tag in record))
+    tag, sign = monitored(monitor, _last_sets(records))
     return min((r for r in records if r.get(tag) is not None), key=lambda record: sign * record[tag], default=None)
 
 

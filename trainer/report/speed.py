@@ -5,25 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
-import torch
 from accelerate import Accelerator
 
+from trainer.backends.device import peak_memory
 from trainer.messages import warn
 from trainer.report.flops import matmul_rate
 
 _SLOW_DATA_SECONDS = 2.0
-
-
-def peak_memory(device: torch.device) -> int:
-    """Bytes: allocated on a GPU, resident on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def compiled_graphs() -> int:

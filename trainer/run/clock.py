@@ -7,7 +7,7 @@ from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.errors import Stopped
 from trainer.run.folder import RunFolder
-from trainer.run.stopping import StopRequests
+from trainer.run.stopping import BY_THE_LAUNCHER, StopRequests
 
 
 class Clock:
@@ -46,9 +46,11 @@ class Clock:
         self._saved_at, self.wants_save = time.monotonic(), False
 
     def stopped(self) -> Stopped:
-        """Mark the folder as stopped on purpose, and return the error that says so."""
-        reason = next(filter(None, self._ranks.gather(self._requests.reason())))
-        self._ranks.on_main(self._folder.mark_stopped)
+        """Mark the folder as stopped, and return the error that says so."""
+        reasons = [reason for reason in self._ranks.gather(self._requests.reason()) if reason]
+        own = [reason for reason in reasons if reason not in BY_THE_LAUNCHER]
+        self._ranks.on_main(lambda: self._folder.mark_stopped(for_good=bool(own)))
+        reason = (own or reasons)[0]
         return Stopped(f"stopped at step {self.step} by {reason}, with a checkpoint. Give the same command to go on")
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from trainer.backends.accelerator import abandon_process_group
 from trainer.backends.launcher import asked_strategy
 from trainer.config import Config
-from trainer.errors import InputError, Stopped, TrainerError
+from trainer.errors import InputError, NotDeterministic, Stopped, TrainerError
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _SAFE = "The last checkpoint is sound"
@@ -49,7 +49,20 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
             f"a loader worker died ({first_line.rstrip('.')}), as happens when memory or /dev/shm runs out. {_SAFE}; "
             "go on with fewer --workers, or with --workers 0 to see the error of a crash"
         )
-    if runtime and re.search(r"Connection (closed|reset) by peer|gloo.*(Read error|Broken pipe)", text):
+    if runtime and (operator := re.match(r"(.*?) does not have a deterministic implementation", text)):
+        return NotDeterministic(
+            f"{operator[1]} has no deterministic kernel on this device. Replace the layer that uses it, or drop "
+            "--deterministic: a resume then agrees with the uninterrupted run to rounding"
+        )
+    if runtime and re.search(r"to be on the same device|Input type .*cuda.* and weight type", text):
+        return InputError(
+            f"at {_own_line(error)} a tensor on the CPU meets one on the device ({first_line[:200]}). The model, the "
+            "batch and the modules that the loss uses are moved for you. Make any other tensor a module's buffer, or "
+            "move it in the loss, as in weights.to(logits.device)"
+        )
+    if runtime and re.search(
+        r"Connection (closed|reset) by peer|gloo.*(Read error|Broken pipe)|remote process exited", text
+    ):
         return TrainerError(f"another process of this job has died; its own message has the cause. {_SAFE}")
     if isinstance(error, AssertionError | RuntimeError) and re.search(r"FSDP does not support deepcopy", text):
         return InputError(f"a sharded model cannot be copied. {_COPY_FIRST}")
@@ -59,10 +72,14 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
             "takes gradients itself. Use accelerate_configs/ddp.yaml"
         )
     if runtime and "got mixed torch.Tensor and DTensor" in text:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = next((frame for frame in reversed(frames) if "site-packages" not in frame.filename), frames[-1])
         return InputError(
-            f"at {own.filename}:{own.lineno} a sharded weight meets a plain tensor. Under FSDP, reach a model's "
+            f"at {_own_line(error)} a sharded weight meets a plain tensor. Under FSDP, reach a model's "
             f"weights through its forward only. {_COPY_FIRST}"
         )
     return None
+
+
+def _own_line(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = next((frame for frame in reversed(frames) if "site-packages" not in frame.filename), frames[-1])
+    return f"{own.filename}:{own.lineno}"

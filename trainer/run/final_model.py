@@ -13,6 +13,7 @@ from trainer.messages import say, warn
 from trainer.report.console import figures
 from trainer.report.metrics import latest, read_metrics
 from trainer.run.opening import Opened
+from trainer.shared_disk import look_afresh
 from trainer.task import Result
 from trainer.training.best import Best
 from trainer.training.learners import Learners
@@ -56,6 +57,7 @@ def write_final_model(opened: Opened, learners: Learners, last: Path, step: int,
 
 def load_final_model(opened: Opened, learners: Learners) -> Any:
     """Give the models in memory the weights of `model/`, and return its summary."""
+    look_afresh(opened.folder.model)
     learners.first.set_weights(read_model(opened.folder.model))
     further = {learner.name: learner for learner in learners.all}
     for name, state in read_others(opened.folder.model):

@@ -1,14 +1,11 @@
 """The run folder: whose it is, who is using it, and whether this command continues it. It does not import torch."""
 
-import os
 import platform
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from trainer import __version__
 from trainer.checkpoint import disk
@@ -18,9 +15,19 @@ from trainer.data import SOURCE, WEIGHTS
 from trainer.errors import InputError, TrainerError
 from trainer.messages import listing, say
 from trainer.report.metrics import read_metrics
+from trainer.shared_disk import Lock
 
 _LIBRARIES = ("torch", "accelerate", "datasets", "safetensors", "numpy", "pillow", "transformers", "peft", "deepspeed")
-_HARMLESS = {".lock", "STOP", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".ipynb_checkpoints"}
+_HARMLESS = {
+    ".lock",
+    ".lock.lease",
+    "STOP",
+    ".DS_Store",
+    "Thumbs.db",
+    "desktop.ini",
+    "lost+found",
+    ".ipynb_checkpoints",
+}
 # Long enough for the ranks of a launcher that was just killed to save and go.
 _LOCK_PATIENCE_SECONDS = 5
 
@@ -36,8 +43,8 @@ class RunFolder:
         self.saved_mark = self.path / ".saved"
         """Exists once any checkpoint has, so that a run whose checkpoints were lost is not taken for a new one."""
         self.stopped_mark = self.path / ".stopped"
-        """Tells a launcher's automatic restart that the stop was wanted."""
-        self._lock = FileLock(self.path / ".lock", thread_local=False)
+        """If it is empty, it tells a launcher's automatic restart that the stop was the user's wish."""
+        self.lock = Lock(self.path / ".lock")
 
     def record(self) -> dict[str, Any] | None:
         """config.json, if this folder holds a run."""
@@ -72,8 +79,8 @@ class RunFolder:
         return own or (None if init_from is None else _assets_of(Path(init_from)))
 
     def claim(self) -> None:
-        """Lock the folder, once it is known to be empty or a run's. The system drops the lock when we die."""
-        if self._lock.is_locked:
+        """Lock the folder, once it is known to be empty or a run's."""
+        if self.lock.is_held:
             return
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file. Give a folder")
@@ -86,13 +93,13 @@ class RunFolder:
                 )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
-        except Timeout:
-            raise InputError(
-                f"another job is running in {self.path}. Stop it with `touch {self.stop_file}`, or give another --out"
-            ) from None
+            is_ours = self.lock.acquire(_LOCK_PATIENCE_SECONDS)
         except OSError as error:
             raise TrainerError(f"cannot write in {self.path}: {error.strerror}. Give a writable --out") from error
+        if not is_ours:
+            raise InputError(
+                f"another job is running in {self.path}. Stop it with `touch {self.stop_file}`, or give another --out"
+            )
         for step, checkpoint in list_checkpoints(self.checkpoints).items():
             if self.provisional_mark(step).exists():
                 disk.remove_folder(checkpoint)
@@ -108,21 +115,12 @@ class RunFolder:
         self.provisional_mark(step).touch()
         disk.flush(self.checkpoints)
 
-    def mark_stopped(self) -> None:
-        self.stopped_mark.touch()
+    def mark_stopped(self, for_good: bool) -> None:
+        disk.write_text(self.stopped_mark, "" if for_good else "by the launcher")
         self.stop_file.unlink(missing_ok=True)
 
-    def release(self) -> None:
-        self._lock.release(force=True)
-
-    def in_use(self) -> bool:
-        if not os.access(self._lock.lock_file, os.W_OK):
-            return False
-        try:
-            with self._lock.acquire(timeout=0):
-                return False
-        except Timeout:
-            return True
+    def is_stopped_for_good(self) -> bool:
+        return self.stopped_mark.exists() and not self.stopped_mark.read_bytes()
 
     def _begun(self) -> dict[str, Any] | None:
         """The record of a run that has anything to lose."""
@@ -172,6 +170,11 @@ class RunFolder:
                 if fixed
                 else "To go on with the change, add --allow-change"
             )
+            if "a mixture" in changes.get("the training data", ()):
+                remedy = (
+                    "One source cannot become a mixture, or the reverse. To leave a source out, give it a weight of 0; "
+                    "to add one, start a new run with --init-from"
+                )
             raise InputError(
                 f"{self.path} holds a run with other settings: {told}. Nothing was changed. "
                 f"Give the run's own flags and files again, or another --out. {remedy}"

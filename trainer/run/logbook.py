@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
+from trainer.backends.device import device_name
 from trainer.backends.launcher import command_line
 from trainer.backends.piece import Piece
 from trainer.backends.tuning import is_compiled
@@ -48,7 +47,7 @@ class Logbook:
         accelerator, setup, backend = self._opened.accelerator, self._opened.setup, self._learners.first.backend
         config, launch = setup.config, self._launch()
         processes = "1 process" if launch["processes"] == 1 else f"{launch['processes']} processes"
-        parts = [f"device {_device_name(accelerator.device)}", processes, launch["strategy"], launch["precision"]]
+        parts = [f"device {device_name(accelerator.device)}", processes, launch["strategy"], launch["precision"]]
         if is_compiled(accelerator):
             parts.append(f"compiled ({accelerator.state.dynamo_plugin.backend.value.lower()})")
         say(" | ".join(part for part in parts if part != "single"))
@@ -144,9 +143,3 @@ class Logbook:
         self._flop_hooks.close()
         if self._reporter:
             self._reporter.close()
-
-
-def _device_name(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"cpu, {torch.get_num_threads()} thread(s)"
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)

@@ -1,5 +1,6 @@
 """Locks the run folder, builds the task, and refuses a command that does not continue the folder's run."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,11 +11,13 @@ from accelerate import Accelerator
 
 from trainer.backends.launcher import restart_count
 from trainer.backends.ranks import Ranks
+from trainer.checkpoint import disk
 from trainer.config import Config
 from trainer.errors import InputError, Stopped
 from trainer.report.trackers import require_trackers
 from trainer.run.folder import RunFolder
 from trainer.run.warm_start import warm_start
+from trainer.shared_disk import comes_into_view
 from trainer.task import Build, Task
 from trainer.training.frozen import fingerprint
 from trainer.training.setup import Setup, set_up
@@ -40,14 +43,15 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
     folder = RunFolder(config.out)
     try:
         require_trackers(config.trackers)
-        ranks.on_main(lambda: _look_before_the_build(folder, config))
+        is_restart = not ranks.everywhere(restart_count() == 0)  # each machine counts its own
+        ranks.on_main(lambda: _look_before_the_build(folder, config, is_restart))
         config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
-        accumulation, earlier = accelerator.gradient_accumulation_steps, folder.earlier_assets(config.init_from)
+        accumulation, earlier = accelerator.gradient_accumulation_steps, _earlier_assets(folder, config, ranks)
         release_1_order = ranks.on_main(folder.has_release_1_order)
         setup = ranks.main_first(lambda: set_up(build, config, earlier, accumulation, ranks.size, release_1_order))
         config, data = setup.config, ranks.on_main(setup.fingerprints) | _frozen_fingerprints(setup.task, ranks)
         ranks.on_main(folder.claim)
-        ranks.each(lambda: _require_shared(folder, ranks.rank))
+        _require_shared(folder, ranks)
         changes = ranks.on_main(lambda: folder.changes(config, data))
         finished = ranks.on_main(lambda: folder.is_finished(config.steps, config.patience))
         if finished and changes:
@@ -57,18 +61,27 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             warm_start(setup.task, Path(config.init_from))
         yield Opened(accelerator, ranks, folder, setup, data, changes, finished)
     finally:
-        folder.release()
+        folder.lock.release()
 
 
-def _look_before_the_build(folder: RunFolder, config: Config) -> None:
+def _look_before_the_build(folder: RunFolder, config: Config, is_restart: bool) -> None:
     """Refuse what can be refused already. A new folder is only made once the build has worked."""
     if not folder.path.exists():
         return
     folder.claim()
-    if restart_count() and folder.stopped_mark.exists():
+    if is_restart and folder.is_stopped_for_good():
         raise Stopped("the run was stopped on purpose, so the launcher's restart does not resume it")
     folder.stopped_mark.unlink(missing_ok=True)
     folder.changes(config)
+
+
+def _earlier_assets(folder: RunFolder, config: Config, ranks: Ranks) -> Path | None:
+    """The main process decides, so that a machine with an outdated view of the disk does not build another task."""
+    if not (found := ranks.on_main(lambda: str(folder.earlier_assets(config.init_from) or ""))):
+        return None
+    if not all(seen := ranks.each(lambda: comes_into_view(Path(found)))):
+        raise InputError(f"rank {seen.index(False)} cannot see {found}. Put it on a shared disk")
+    return Path(found)
 
 
 def _frozen_fingerprints(task: Task, ranks: Ranks) -> dict[str, str]:
@@ -80,6 +93,13 @@ def _frozen_fingerprints(task: Task, ranks: Ranks) -> dict[str, str]:
     return found
 
 
-def _require_shared(folder: RunFolder, rank: int) -> None:
-    if not folder.path.is_dir():
-        raise InputError(f"rank {rank} cannot see --out {folder.path}. Put it on a shared disk")
+def _require_shared(folder: RunFolder, ranks: Ranks) -> None:
+    """By a new file, since each machine may have a folder of that name on a disk of its own."""
+    if ranks.size == 1:
+        return
+    witness = disk.scratch_for(folder.path / ranks.on_main(lambda: uuid.uuid4().hex), "witness")
+    ranks.on_main(witness.touch)
+    seen = ranks.each(lambda: comes_into_view(witness))
+    ranks.on_main(witness.unlink)
+    if not all(seen):
+        raise InputError(f"rank {seen.index(False)} cannot see --out {folder.path}. Put it on a shared disk")

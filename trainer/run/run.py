@@ -48,6 +48,7 @@ class Run:
             self._opened = opened = enter(open_run(accelerator, build, config, ranks))
             self.task, self.config = opened.setup.task, opened.setup.config
             self._learners = learners = enter(closing(Learners(accelerator, self.task, self.config, ranks)))
+            learners.models.first.may_reuse_gradients = called_by_the_shipped_loop()
             self._guard = enter(closing(Guard(learners)))
             self._ledger = Ledger(self.config.max_bad_steps, ranks)
             self._watch = Watch(learners, self._ledger, self.config.steps, ranks)

@@ -76,6 +76,7 @@ class Saver:
         if self._clock.steps_since_start == 1:  # the optimizers have their state now
             self._writer.reserve(self._state.snapshot().pieces)
         self._writer.raise_if_failed()
+        self._folder.lock.verify()
 
     def request(self) -> None:
         clock = self._clock
@@ -98,6 +99,7 @@ class Saver:
 
     def between_steps(self, wait: bool = False) -> None:
         """Take the checkpoint that was asked for."""
+        self._folder.lock.verify()
         if self.is_asked and self._provisional and self._is_unchanged():
             self._ranks.on_main(self._confirmation())
         elif self.is_asked:

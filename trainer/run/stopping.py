@@ -14,6 +14,9 @@ from trainer.config import seconds
 from trainer.data.workers import STOP_SIGNALS
 from trainer.errors import Stopped
 
+_DEATH = "the launcher's death"
+BY_THE_LAUNCHER = ("SIGTERM", _DEATH)
+"""torchrun ends its processes with SIGTERM when a machine joins or fails. After these, a restart goes on."""
 _ORPHAN_GRACE_SECONDS = 10
 _STOP_FILE_INTERVAL_SECONDS = 0.05
 
@@ -71,6 +74,6 @@ class StopRequests:
                     continue
             except psutil.NoSuchProcess:
                 pass
-            self._reason = self._reason or "the launcher's death"
+            self._reason = self._reason or _DEATH
             if not self.training or not self._closed.wait(_ORPHAN_GRACE_SECONDS):
                 os._exit(Stopped.exit_code)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
 
 from trainer import __version__
 from trainer.checkpoint import disk
 from trainer.errors import TrainerError
 from trainer.messages import warn
+from trainer.shared_disk import Lock, look_afresh
 
 _LAYOUT, _DIGESTS = 2, "digests.json"
 
@@ -31,7 +31,8 @@ def cached(kind: str, key: Any, fill: Callable[[Path], None]) -> Path:
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
+        with Lock(folder.with_name(f".{folder.name}.lock")):
+            look_afresh(folder)
             if not _is_sound(folder):  # another process may have made it meanwhile
                 if folder.exists():
                     warn(f"the data cache {folder} is damaged, so it is rebuilt")

@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trainer.backends.device import default_device
 from trainer.checkpoint.export import read_model, read_others
 from trainer.checkpoint.manifest import folder_name
 from trainer.config import Config
 from trainer.data.fingerprint import digest
-from trainer.errors import TrainerError
+from trainer.errors import NotDeterministic, TrainerError
 from trainer.loop import train
 from trainer.messages import quiet, say
 from trainer.run.folder import RunFolder
@@ -28,7 +29,7 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
     config, loop = config or Config(), loop or train
     config.validate()
     fresh = _fresh_tasks(build)
-    with tempfile.TemporaryDirectory() as scratch, borrowed_globals():
+    with tempfile.TemporaryDirectory() as scratch, borrowed_globals(default_device()):
         earlier = RunFolder(scratch).earlier_assets(config.init_from)
         probes = Probes(setup := set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None), earlier))
         runs = _ShortRuns(fresh, config, loop, Path(scratch), whole_validation=setup.task.metrics is not None)
@@ -53,6 +54,8 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
                     outcome, detail = "ok", look()
             except Skipped as reason:
                 outcome, detail = "skip", str(reason)
+            except NotDeterministic as reason:
+                outcome, detail = "warn", str(reason)
             except Coupled as reason:
                 outcome, detail = "warn", str(reason)
             except (Failed, TrainerError) as failure:

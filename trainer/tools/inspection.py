@@ -23,7 +23,7 @@ def inspect_run(path: Path) -> dict[str, Any]:
     sound = [step for step, flaw in damage.items() if flaw is None]
     if folder.is_finished(settings["steps"], settings["patience"]):
         state = "finished"
-    elif folder.in_use():
+    elif folder.lock.is_held_elsewhere():
         state = "running"
     elif folder.has_progress() and not sound:
         state = "no sound checkpoint"
@@ -73,7 +73,7 @@ def print_runs(reports: list[dict[str, Any]]) -> None:
 
 
 def _column(report: dict[str, Any]) -> dict[str, str]:
-    best, tag = report["best"], monitored(report["settings"]["monitor"], validation_sets(report["best"] or ()))[0]
+    best, tag = report["best"], monitored(report["settings"]["monitor"], validation_sets(report["last"]))[0]
     verified = (f"{c['step']} {'damaged' if c['damage'] else 'sound'}" for c in report["checkpoints"])
     headline = ("perf/examples_per_second", "perf/tokens_per_second")
     return {

@@ -19,19 +19,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainer.backends.buffers import held_still
+from trainer.backends.device import default_device
 from trainer.backends.gradients import clip_any
 from trainer.backends.ranks import Ranks
-from trainer.data.collate import map_tensors, to_device
 from trainer.data.examples import Job, make_examples
 from trainer.data.fingerprint import digest
 from trainer.data.indexed import Rows, plain_label
 from trainer.data.opening import Single, fingerprint, singles
 from trainer.data.orders import training_jobs
+from trainer.data.placement import map_tensors, to_device
 from trainer.data.records import Tally
 from trainer.errors import TrainerError
 from trainer.messages import listing
 from trainer.seeding import seed_globals
 from trainer.training.evaluation import evaluation_mode, without_gradients
+from trainer.training.helpers import place_helpers
 from trainer.training.optim import make_optimizer
 from trainer.training.outputs import Outputs
 from trainer.training.setup import Setup
@@ -97,10 +99,11 @@ class Probes:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._task = setup, setup.task
-        self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self._device = default_device()
         self._model, self._spy = setup.task.model.to(self._device), _CrossEntropySpy()
         for module in setup.task.frozen.values():
             module.to(self._device)
+        place_helpers(setup.task, [self._model], self._device)
 
     def _batches(self, size: int, micro: int | None = None) -> Iterator[list[tuple[Any, int]]]:
         """For each `size` training examples, their micro-batches with counts."""

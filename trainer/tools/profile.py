@@ -13,15 +13,17 @@ import psutil
 import torch
 
 from trainer import phases
+from trainer.backends.device import default_device, peak_memory
 from trainer.config import Config
 from trainer.messages import quiet, say
-from trainer.report.speed import compiled_graphs, peak_memory
+from trainer.report.speed import compiled_graphs
 from trainer.task import Build, Loop, Task
 from trainer.tools.output import print_table
 
 _PHASES = ("data", "forward", "backward", "optimizer")
 _WARM_STEPS, _TIMED_SECONDS, _TRACED_STEPS = 2, 1.5, 3
 _CUDA_WAITS = ("cudaStreamSynchronize", "cudaDeviceSynchronize")
+_READS = ("aten::item", "aten::is_nonzero", "aten::nonzero")
 
 
 class _Done(BaseException):
@@ -39,7 +41,7 @@ class _Trial:
     step_seconds: float = 0.0
     recompiles: int = 0
     state_bytes: int = 0
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device: torch.device = field(default_factory=default_device)
     profiler: Any = None
     _steps_begun: int = 0
     _began: float = 0.0
@@ -135,13 +137,13 @@ def _ms(seconds: float) -> str:
 
 
 def _print_operators(trial: _Trial) -> None:
-    measure = "self_cpu_time_total" if trial.device.type == "cpu" else "self_device_time_total"
     labels = (*_PHASES, "other", "Optimizer.", "enumerate(", "autograd::")
     events = [event for event in trial.profiler.key_averages() if not event.key.startswith(labels)]
-    if trial.device.type != "cpu":  # a kernel is listed beside the operator that launched it
-        events = [event for event in events if event.device_type.name != "CPU"]
+    # A kernel is listed beside the operator that launched it. The profiler does not see those of every device.
+    kernels = [event for event in events if event.device_type.name != "CPU"]
+    events, measure = (kernels, "self_device_time_total") if kernels else (events, "self_cpu_time_total")
     total = sum(getattr(event, measure) for event in events) or 1
-    say("top operators:")
+    say("top operators:" if kernels or trial.device.type == "cpu" else "top operators, by the host's time:")
     top = sorted(events, key=lambda event: -getattr(event, measure))[:5]
     print_table(
         [[f"  {e.key[:70]}", f"{getattr(e, measure) / total:.0%}", f"{e.count // _TRACED_STEPS}×"] for e in top]
@@ -152,14 +154,13 @@ def _syncs(trial: _Trial) -> int:
     def ancestors(event: Any) -> list[str]:
         return [event.cpu_parent.name, *ancestors(event.cpu_parent)] if event.cpu_parent else []
 
-    def waits(event: Any) -> bool:
-        if trial.device.type != "cpu":
-            return event.name in _CUDA_WAITS
-        # On a CPU some operators read values for themselves. Count those that Python code asked for.
-        outermost = not any(name.startswith("aten::") for name in ancestors(event))
-        return outermost and event.name in ("aten::item", "aten::is_nonzero", "aten::nonzero")
+    def is_read(event: Any) -> bool:
+        """Some operators read values for themselves. This counts those that Python code asked for."""
+        return event.name in _READS and not any(name.startswith("aten::") for name in ancestors(event))
 
-    return sum(waits(e) and bool({"forward", "backward"} & set(ancestors(e))) for e in trial.profiler.events())
+    events = [event for event in trial.profiler.events() if {"forward", "backward"} & set(ancestors(event))]
+    # CUDA's own trace also shows the waits that no read causes, such as that of a blocking copy.
+    return max(sum(map(is_read, events)), sum(event.name in _CUDA_WAITS for event in events))
 
 
 def _verdict(trial: _Trial, shares: dict[str, float], times: dict[int, float], syncs: float, config: Config) -> str:
@@ -172,7 +173,7 @@ def _verdict(trial: _Trial, shares: dict[str, float], times: dict[int, float], s
         gain = trial.step_seconds / times[best]
         remedy = (
             f"--workers {best} makes a step {gain:.1f} times as fast"
-            if gain > 1.15
+            if gain > 1.15 and best > (config.workers or 0)
             else "More workers do not help, so make the transform cheaper or do its work once beforehand"
         )
         return f"the data is the bottleneck: {shares['data']:.0%} of a step waits for it. {remedy}"

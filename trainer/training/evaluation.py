@@ -29,7 +29,7 @@ T = TypeVar("T")
 @contextmanager
 def evaluation_mode(models: list[nn.Module], device: torch.device) -> Iterator[None]:
     """Each module gets back its own mode, so that a frozen BatchNorm stays frozen."""
-    modes = [(module, module.training) for model in models for module in model.modules()]
+    modes = {module: module.training for model in models for module in model.modules()}
     for model in models:
         model.eval()
     try:
@@ -37,7 +37,9 @@ def evaluation_mode(models: list[nn.Module], device: torch.device) -> Iterator[N
         with borrowed_globals(device), torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        for module, training in modes:
+        for model in models:  # a model's own `train` may undo what its `eval` did, such as a choice of kernels
+            model.train(modes[model])
+        for module, training in modes.items():
             module.training = training
 
 

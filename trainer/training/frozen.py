@@ -10,10 +10,13 @@ from trainer.errors import InputError
 from trainer.task import Task
 
 
-def freeze(task: Task) -> None:
-    trainable = {parameter for parameter in task.model.parameters() if parameter.requires_grad}
+def check_frozen(task: Task) -> None:
     if not hasattr(task.frozen, "items") or not all(isinstance(m, nn.Module) for m in task.frozen.values()):
         raise InputError('the task\'s frozen must map names to modules, as in frozen={"teacher": teacher}')
+
+
+def freeze(task: Task) -> None:
+    trainable = {parameter for parameter in task.model.parameters() if parameter.requires_grad}
     for name, module in task.frozen.items():
         if not trainable.isdisjoint(module.parameters()):
             raise InputError(f"the frozen {name} shares weights with the model that trains. Give it a copy.deepcopy")

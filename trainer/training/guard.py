@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainer.backends.cpu_step import OwnHook
+from trainer.backends.device import skips_bad_steps
 from trainer.backends.gradients import gradients_of, total_norm
 from trainer.backends.models import plain_optimizer
 from trainer.backends.private import report_overflow
@@ -102,8 +103,7 @@ class Guard(OwnHook):
             if scaler is not None:
                 report_overflow(scaler, first.plain, bad := ~figures.sum().isfinite())
                 return bad
-            fused = all(group.get("fused") for group in first.plain.param_groups)
-            if fused and not first.backend.sharded and not waiting_is_free(device):
+            if first.backend.keeps_gradients and not waiting_is_free(device) and skips_bad_steps(first.plain, device):
                 first.plain.found_inf = (bad := ~figures.sum().isfinite()).float()
                 return bad
         return not math.isfinite(sum(figures.tolist()))

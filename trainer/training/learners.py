@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.backends import hub_kernels
 from trainer.backends.buffers import held_still
 from trainer.backends.deepspeed import ONE_OPTIMIZER
 from trainer.backends.models import Models, follow_replacements, plain_optimizer
@@ -20,6 +21,7 @@ from trainer.errors import InputError
 from trainer.messages import listing
 from trainer.task import Task
 from trainer.training.frozen import FrozenModels
+from trainer.training.helpers import place_helpers
 from trainer.training.learner import Learner
 from trainer.training.optim import take_up
 from trainer.training.optimizer_state import OptimizerState, warn_of_unsaved
@@ -65,6 +67,9 @@ class Learners:
         for plain in saved:
             follow_replacements(plain)
         self.models.attach_first(model)
+        placed = [backend.model for backend in self.models.backends]
+        place_helpers(self._task, placed, self.models.accelerator.device)
+        hub_kernels.choose_for_the_device(placed)
         self.all.append(Learner("", self.models.first, self._task.save_frozen))
         for name, thing in named.items():
             if isinstance(thing, nn.Module) and (backend := self._backend_for(name, thing, saved)):

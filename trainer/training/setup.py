@@ -1,5 +1,6 @@
 """From a config and a `build` to a task that is ready to train."""
 
+import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,17 +8,21 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from trainer.backends import hub_kernels
 from trainer.backends.buffers import held_still
+from trainer.backends.device import default_device
 from trainer.config import Config
 from trainer.data.examples import make_examples
 from trainer.data.indexed import Rows
 from trainer.data.opening import Data, Single, fingerprints, open_data
 from trainer.data.orders import training_jobs
+from trainer.data.placement import to_device
 from trainer.errors import InputError
 from trainer.messages import listing
 from trainer.seeding import derive, seed_globals
 from trainer.task import Build, RecipeTask, Task
-from trainer.training.frozen import freeze
+from trainer.training.frozen import check_frozen, freeze
+from trainer.training.helpers import helpers_of
 from trainer.training.sums import checked
 
 
@@ -42,15 +47,18 @@ def set_up(
     release_1_order: bool = False,
 ) -> Setup:
     """`earlier` holds the assets of the run that this one resumes or starts from."""
-    seed_globals(derive(config.seed, "build"))
+    seed_globals(derive(config.seed, "build"), default_device())  # a `build` may make its weights on the device
     config = replace(config)  # a user's `build` may fill in settings
-    task = build if isinstance(build, Task) else build(config, earlier) if config._recipe else build(config)
+    with hub_kernels.unless_asked_for():
+        task = build if isinstance(build, Task) else build(config, earlier) if config._recipe else build(config)
     if isinstance(task, RecipeTask):
         config = task.config
     if not isinstance(task, Task):
         raise InputError(f"build returned a {type(task).__name__}. Let it return a trainer.Task")
     if not isinstance(task.model, nn.Module):
         raise InputError(f"the task's model is a {type(task.model).__name__}. Give it an nn.Module")
+    check_frozen(task)
+    hub_kernels.drop_unless_asked_for([task.model, *task.frozen.values(), *helpers_of(task)])
     if not task.model.training:  # as from_pretrained leaves it
         task.model.train()
     train, val = open_data(task, release_1_order)
@@ -88,9 +96,10 @@ def _materialise(task: Task, train: Data, config: Config) -> None:
     loaded = make_examples(task, train, config, training=True)[job]
     if loaded.error:
         raise loaded.error
-    seed_globals(derive(config.seed, "lazy"))
+    device = next(itertools.chain(task.model.parameters(), task.model.buffers())).device
+    seed_globals(derive(config.seed, "lazy"), device)
     with held_still([task.model]):
-        task.loss(task.model, loaded.batches[0])
+        task.loss(task.model, to_device(loaded.batches[0], device))
     for norm in norms:
         norm.reset_running_stats()  # type: ignore[operator]
     if names := lazy():

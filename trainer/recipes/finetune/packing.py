@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.data.collate import to_device
+from trainer.data.placement import to_device
 from trainer.recipes.finetune.chat import token_ids
 from trainer.recipes.pretrained import transformers
 from trainer.training.evaluation import evaluation_mode

@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from trainer.errors import InputError
 from trainer.recipes.image.config import ImageConfig
+from trainer.recipes.image.positions import resize_positions_deterministically
 from trainer.recipes.pretrained import from_pretrained, transformers
 
 _HEAD_RATE = 10.0
@@ -54,6 +55,7 @@ def for_classes(config: ImageConfig, classes: list[str]) -> nn.Module:
     for name, parameter in model.named_parameters():
         if name.endswith("mask_token"):  # for pretraining only
             parameter.requires_grad_(False)
+    resize_positions_deterministically(model)
     model.train()
     if config.freeze_backbone:
         model.base_model.requires_grad_(False).eval()

@@ -6,12 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import InputError
+from trainer.messages import listing
 from trainer.recipes.lm import data
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters, Pretrained, Tokenizer, saved_tokenizer
 from trainer.recipes.sampling import IGNORED, Sampling
-from trainer.recipes.saved import inherited
+from trainer.recipes.saved import inherited, read_recipe
 from trainer.sources.splits import Splits, open_splits
 from trainer.task import RecipeTask
 
@@ -26,6 +27,8 @@ def build(config: LMConfig, earlier: Path | None = None) -> RecipeTask:
     else:
         name = config.tokenizer or ("byte" if config.streaming else "char")
         tokenizer = _new_tokenizer(name, splits, config)
+        if earlier and len(splits.train) > 1:
+            tokenizer = _with_the_runs_characters(tokenizer, saved_tokenizer(earlier, read_recipe(earlier)))
     config = replace(config, tokenizer=name)
     return task_for(LMPredictor(config, tokenizer), config, splits)
 
@@ -61,6 +64,18 @@ def _new_tokenizer(name: str, splits: Splits, config: LMConfig) -> Tokenizer:
         found = set().union(*(data.characters_in(source, config) for source in splits.all))
         return Characters("".join(sorted(found)) or " ")
     return Tokenizer() if name == "byte" else Pretrained(name)
+
+
+def _with_the_runs_characters(new: Tokenizer, saved: Tokenizer) -> Tokenizer:
+    """A resume may add a source or drop one, and the model's vocabulary stays."""
+    if not (isinstance(new, Characters) and isinstance(saved, Characters)):
+        return new
+    if unknown := sorted(set(new.characters) - set(saved.characters)):
+        raise InputError(
+            f"the data now has characters that this run's vocabulary lacks: {listing(list(map(repr, unknown)))}. "
+            "Nothing was changed. Take them out, or start a new run; --tokenizer byte takes any later source"
+        )
+    return saved
 
 
 def _flops(model: nn.Module, config: LMConfig) -> float:

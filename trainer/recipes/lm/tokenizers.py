@@ -33,7 +33,7 @@ class Tokenizer:
 
 class Characters(Tokenizer):
     def __init__(self, characters: str) -> None:
-        self._characters = characters
+        self.characters = characters
         self._points = np.array([ord(character) for character in characters], np.uint32)
         self.size, self.separator, self.key = len(characters) + 1, len(characters), digest([characters])
 
@@ -48,10 +48,10 @@ class Characters(Tokenizer):
         return np.split(ids, np.cumsum([len(text) for text in texts[:-1]], dtype=np.int64))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join((self._characters + "\n")[token] for token in ids)
+        return "".join((self.characters + "\n")[token] for token in ids)
 
     def save(self, folder: Path) -> dict[str, Any]:
-        return {"characters": self._characters}
+        return {"characters": self.characters}
 
 
 class Pretrained(Tokenizer):

@@ -1,0 +1,45 @@
+"""On a GPU, `transformers` by default fetches and runs kernels from the Hub, from a model's next change of mode on.
+
+That is remote code, and a resumed run would begin with other kernels than the stopped one ended with. So they are off,
+unless the user has set transformers' own switch, USE_HUB_KERNELS.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+_SWITCH = "USE_HUB_KERNELS"
+
+
+@contextmanager
+def unless_asked_for() -> Iterator[None]:
+    """For loading models."""
+    if _SWITCH in os.environ:
+        yield
+        return
+    os.environ[_SWITCH] = "NO"
+    try:
+        yield
+    finally:
+        del os.environ[_SWITCH]
+
+
+def _users(models: Iterable[nn.Module]) -> Iterator[Any]:
+    for module in (module for model in models for module in model.modules()):
+        if hasattr(type(module), "set_use_kernels") and module.use_kernels:
+            yield module
+
+
+def drop_unless_asked_for(models: Iterable[nn.Module]) -> None:
+    """For models that were loaded before the run began."""
+    for module in _users(models) if _SWITCH not in os.environ else ():
+        module.set_use_kernels(False)
+
+
+def choose_for_the_device(models: Iterable[nn.Module]) -> None:
+    """Those that were asked for serve from the first step on."""
+    for module in _users(models):
+        module.set_use_kernels(True)

@@ -1,0 +1,27 @@
+"""On a GPU, LSTM and its kin go through cuDNN, which differs from the CPU's kernels in two ways."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+from torch import nn
+
+
+def as_on_a_cpu(layer: nn.RNNBase, device: torch.device, precision: str) -> Callable[..., Any]:
+    """The layer's forward."""
+    usual = layer.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if precision == "bf16":  # under autocast cuDNN would take fp16, which underflows with no loss scale
+                dtype = next(layer.parameters()).dtype
+                args, kwargs = recursively_apply(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+            if torch.is_grad_enabled() and not layer.training:  # it has no backward pass in eval mode
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
+            return usual(*args, **kwargs)
+
+    return forward
