@@ -14,8 +14,10 @@ from pathlib import Path
 
 import torch
 from benchmarks import processes, resume, saves, steps, streams
+from benchmarks.peers import DEVICE
 
-from trainer.backends.cpu import usable_cores
+from trainer.backends.cpu import cpu_features, usable_cores
+from trainer.backends.device import device_name
 
 BENCHMARKS = {
     "mlp": steps.mlp,
@@ -45,10 +47,8 @@ def main() -> None:
         parser.error("--data must name the folder with the data")
     os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "trainer.loop", "datasets"])
-    on_gpu = torch.cuda.is_available()
-    device = (
-        torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-    )
+    on_gpu = DEVICE.type != "cpu"
+    device = device_name(DEVICE) if on_gpu else cpu_features().get("cpu_name", platform.machine())
     print(f"{device}, {usable_cores()} cores, torch {torch.__version__}; medians (lowest to highest)")
     for name in options.benchmarks or [name for name in BENCHMARKS if on_gpu or name != "precision"]:
         print(f"\n## {name}\n", flush=True)

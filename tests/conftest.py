@@ -33,6 +33,19 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left with one of them at the end."""
+    longest = [
+        "test_simulated",
+        "test_launched_jobs",
+        "test_distributed",
+        "test_slurm",
+        "test_stopping",
+        "test_clusters",
+    ]
+    items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
         pytest.skip("needs a GPU, and `-m gpu`; test_simulated.py runs it on the simulated one")

@@ -69,6 +69,7 @@ def test_commands_flags_and_links_exist(page):
     names = {field.name for kind in (*CONFIGS.values(), Mode) for field in fields(kind)}
     names |= {name for command in commands._COMMANDS.values() for name in command.__annotations__}
     others = {"--json", "--help", "--quick", "--logdir", "--kills", "--rounds", "--no-background-save"}
+    others |= {"--cpu", "--nnodes"}  # the launchers'
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z](?![\w-])", text)) <= set(map(flag, names)) | others
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (PAGES[page].parent / target).exists(), target

@@ -31,14 +31,11 @@ for is_separator, words in itertools.groupby(sys.argv[1:], lambda word: word == 
 """
 
 
-def set_up_examples(folder):
-    (folder / "runner.py").write_text(RUNNER)
-    samples.tiny_t5(folder / "t5")
-
-
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    set_up_examples(folder := tmp_path_factory.mktemp("examples"))
+    folder = tmp_path_factory.mktemp("examples")
+    (folder / "runner.py").write_text(RUNNER)
+    samples.tiny_t5(folder / "t5")
     run(sys.executable, "runner.py", *commands(EXAMPLES, "reference"), cwd=folder)
     return folder
 

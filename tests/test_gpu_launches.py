@@ -1,7 +1,6 @@
-"""The examples on an accelerator, and two processes with one each."""
+"""Two processes with an accelerator each."""
 
 import json
-import sys
 from dataclasses import replace
 
 import devices
@@ -9,7 +8,6 @@ import pytest
 import toy
 from devices import DEVICE, IS_SIMULATED, TOLERANCE, only_real, two_devices
 from harness import TOY, assert_follows, assert_identical, launcher, rewound, run
-from test_examples import EXAMPLES, commands, set_up_examples
 from toy import ToyConfig
 
 pytestmark = pytest.mark.gpu
@@ -53,22 +51,6 @@ def test_two_devices_keep_the_budgets(strategy, tmp_path):
     for rank in (0, 1):
         found = json.loads((tmp_path / f"rank-{rank}.json").read_text())
         assert [found[f"waits in {precision}"] for precision in ("fp32", "bf16", "fp16")] == [{}, {}, {}]
+        assert strategy == "fsdp" or found["bytes a parameter"] == pytest.approx(16, abs=0.5)
         if IS_SIMULATED:
             assert found["launches with 53 norms"] == found["launches with 2 norms"]
-
-
-def test_every_example_passes_its_checks_is_profiled_and_resumes_bit_for_bit(tmp_path):
-    set_up_examples(tmp_path)
-
-    def run_all(out, *flags):
-        return run(sys.executable, "runner.py", *commands(EXAMPLES, out, *flags), cwd=tmp_path)
-
-    flags = ["--deterministic", "--keep", 9]
-    assert run_all("whole", *flags).count(f"device {DEVICE.type}") >= len(EXAMPLES)
-    for name in EXAMPLES:
-        rewound(tmp_path / "whole" / name, tmp_path / "resumed" / name, 6)
-    assert run_all("resumed", *flags).count("resumed from step 6") == len(EXAMPLES)
-    for name in EXAMPLES:
-        assert_identical(tmp_path / "resumed" / name, tmp_path / "whole" / name)
-    assert run_all("checked", "--check").count("ok    checkpoint round trip") == len(EXAMPLES)
-    assert run_all("profiled", "--profile").count("verdict: ") == len(EXAMPLES)

@@ -7,13 +7,12 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE, in_steps, waits_in_steps
+from devices import DEVICE, brief_tools, in_steps, waits_in_steps  # noqa: F401
 from harness import assert_identical, cli, curve
 from test_recipes import COMMANDS, home  # noqa: F401
 
 import trainer
 from trainer.recipes.image import positions
-from trainer.tools import probes, profile
 
 pytestmark = pytest.mark.gpu
 # Its position embeddings are resized, as DINOv2's always are.
@@ -24,9 +23,6 @@ INPUTS = {"lm": "the", "image": "pictures/red/0.png", "tabular": "table.csv", "f
 @pytest.fixture(autouse=True)
 def at_home(home, monkeypatch):  # noqa: F811
     monkeypatch.chdir(home)
-    monkeypatch.setattr(profile, "_TIMED_SECONDS", 0)
-    monkeypatch.setattr(profile, "_TRACED_STEPS", 1)
-    monkeypatch.setattr(probes, "_OVERFIT_STEPS", 12)
 
 
 def train(name, out, *flags, code=0):

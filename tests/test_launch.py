@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 
 import pytest
 import torch
@@ -58,8 +59,6 @@ def test_a_cpu_launch_uses_every_core_unless_told_otherwise(tmp_path, monkeypatc
     from trainer.backends.cpu import usable_cores
 
     monkeypatch.delenv("OMP_NUM_THREADS")
-    if torch.cuda.is_available():
-        pytest.skip("the launch would use the GPU")
     told = launcher(None, "--num_cpu_threads_per_process", 1)
     with started(*told, TOY, "--out", tmp_path / "a", "--steps", 1) as process:
         assert f"{usable_cores()} thread(s)" in run(*launcher(), TOY, "--out", tmp_path / "b", "--steps", 1)
@@ -105,6 +104,19 @@ def test_a_deepspeed_json_that_disagrees_is_refused(file, message, tmp_path, mon
 
 def test_a_cpu_without_bf16_says_that_it_is_slow(monkeypatch, capsys):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False}, raising=False)
     make_accelerator(Config(precision="bf16"))
     assert "no bf16 instructions" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not hasattr(torch.cpu, "get_capabilities") or sys.platform != "linux", reason="it compares the two")
+def test_the_cpus_features_are_the_same_without_torchs_own_list(monkeypatch):
+    from trainer.backends import cpu
+
+    def decisions():
+        features = cpu.cpu_features()
+        return "AMD" in features["cpu_name"], bool(features.get("avx512_f")), cpu._is_native("bf16")
+
+    with_it = decisions()
+    monkeypatch.delattr(torch.cpu, "get_capabilities")
+    assert decisions() == with_it

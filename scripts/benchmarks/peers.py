@@ -1,5 +1,6 @@
 """The other ways to train, each as its own documentation sets it up. Their progress bars and loggers are off."""
 
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 @dataclass
@@ -153,5 +154,4 @@ PEERS = {
     "plain loop": plain,
     "plain Accelerate": accelerate,
     "transformers.Trainer": transformers,
-    "Lightning": lightning,
-}
+} | ({"Lightning": lightning} if importlib.util.find_spec("lightning") else {})

@@ -192,7 +192,7 @@ def scaling(_data: Path, rounds: int) -> None:
 
 def precisions(data: Path, rounds: int) -> None:
     """A GPT large enough to keep a GPU busy; on a CPU, the small one."""
-    large = {"layers": 12, "heads": 12, "width": 768, "context": 512} if DEVICE.type == "cuda" else {}
+    large = {"layers": 12, "heads": 12, "width": 768, "context": 512} if DEVICE.type != "cpu" else {}
     config = _gpt_config(data, **large)
     contenders: dict[str, Contender] = {
         "bf16, compiled": partial(_ours, replace(config, precision="bf16", compile=True)),

@@ -28,8 +28,8 @@ class Clock:
 
     def tick(self, units: int = 0) -> None:
         if self._left == 0:
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
+            if DEVICE.type != "cpu":
+                torch.accelerator.synchronize()
             seconds = time.perf_counter() - self._began
             figures = {"ms": 1000 * seconds / self._steps, "rate": self._units / seconds}
             self._channel.send(figures | {"memory": peak_memory(DEVICE) / 2**20} | self.more(figures))

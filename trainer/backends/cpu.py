@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+import re
+import sys
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -63,6 +66,15 @@ def adapt_precision(accelerator: Accelerator) -> None:
         )
 
 
+def cpu_features() -> dict[str, Any]:
+    """Its name and its instruction sets. Where torch is too old to tell them, Linux's own list does."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return dict(torch.cpu.get_capabilities())
+    listed = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    entries = dict(re.findall(r"^(model name|flags|Features)\s*: (.*)", listed, re.MULTILINE))
+    flags = dict.fromkeys(entries.get("flags", entries.get("Features", "")).split(), True)
+    return {"cpu_name": entries.get("model name", "")} | flags | {"avx512_f": "avx512f" in flags}
+
+
 def _is_native(precision: str) -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    return any(present is True and precision in name for name, present in capabilities.items())
+    return any(present is True and precision in name for name, present in cpu_features().items())

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.backends.cpu import cpu_features
 from trainer.backends.private import replaced
 
 # Below this many multiplications, the cost of the call outweighs the gain.
@@ -26,7 +27,7 @@ _LEAST_PRODUCTS = 6_000_000
 def is_faster() -> bool:
     if choice := os.environ.get("TRAINER_ONEDNN"):
         return choice == "1"
-    processor = torch.cpu.get_capabilities()
+    processor = cpu_features()
     amd_with_avx512 = "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
     return bool(amd_with_avx512 and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available())
 

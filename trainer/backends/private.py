@@ -29,10 +29,16 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     ddp.__setstate__(ddp.__getstate__())
 
 
+def _groups_of(unit: Any) -> list[Any]:
+    """Older releases of torch have at most one for each unit."""
+    state = unit._get_fsdp_state()
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+
+
 def _parameter_groups(units: list[Any]) -> list[Any]:
     """The root comes first, and sets up the others. Else the first unit to run would take itself for a root."""
     units[0]._get_fsdp_state()._lazy_init()
-    return [group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups]
+    return [group for unit in units for group in _groups_of(unit)]
 
 
 def settle_gradient_types(units: list[Any]) -> None:
@@ -47,7 +53,7 @@ def gathered(units: list[Any], staying: int) -> Iterator[None]:
     _parameter_groups(units)
     with ExitStack() as stack:
         for unit in units[:staying]:
-            for group in unit._get_fsdp_state()._fsdp_param_groups:
+            for group in _groups_of(unit):
                 stack.callback(setattr, group, "post_forward_mesh_info", group.post_forward_mesh_info)
                 group.post_forward_mesh_info = None
             unit.unshard()
