@@ -15,6 +15,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     TOKENIZERS_PARALLELISM="false",
 )
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes would compile the package again
 _HOME = tempfile.TemporaryDirectory(prefix="trainer-tests-")
 os.environ.update(TRAINER_CACHE=f"{_HOME.name}/cache", HF_HOME=f"{_HOME.name}/huggingface")
 

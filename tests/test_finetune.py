@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -113,8 +114,10 @@ def test_the_gradient_is_that_of_the_plain_way(model, packed, home):
         (plain(torch.tensor(token_ids(example))[None], labels=labels).loss * (example >= 0).sum()).backward()
     for ours, theirs in zip(task.model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-4)
-    assert task.loss.packed == packed and task.count(batch) == sum((example >= 0).sum() for example in examples)
-    assert not packed or batch["inputs"].numel() == sum(len(example) - 1 for example in examples)
+    assert task.count(batch) == sum((example >= 0).sum() for example in examples)
+    # In early releases of transformers 5, GPT-2 fails the trial of packing, and gets padded batches.
+    assert task.loss.packed == packed or (model == "GPT2" and metadata.version("transformers").startswith("5.0."))
+    assert not task.loss.packed or batch["inputs"].numel() == sum(len(example) - 1 for example in examples)
 
 
 def test_an_overfitted_model_answers_and_stops(home, tmp_path):

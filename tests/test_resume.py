@@ -197,7 +197,7 @@ def test_allowed_changes_are_honoured_and_recorded(tmp_path):
         {"step": 20, "setting": "--steps", "from": 20, "to": 60},
         {"step": 20, "setting": "--lr", "from": 3e-3, "to": 1e-4},
     ]
-    assert record["settings"]["warmup"] == 1 and record["versions"]["torch"] == torch.__version__
+    assert record["settings"]["warmup"] == 1 and torch.__version__.startswith(record["versions"]["torch"])
     assert toy.train(longer).step == 60
 
 

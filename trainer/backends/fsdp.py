@@ -3,9 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import accelerate.utils
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
@@ -16,6 +17,7 @@ from trainer.backends.device import free_memory
 from trainer.backends.launcher import env_flag
 from trainer.backends.private import assignable_shards, gathered, replaced, settle_gradient_types
 from trainer.backends.replicated import Backend
+from trainer.backends.tuning import is_compiled
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import say
@@ -86,8 +88,18 @@ class FSDPBackend(Backend):
             if _shares_its_embedding_widely(given):  # Accelerate would put it into two units. Unseen, it is the root's
                 for name in ("get_input_embeddings", "get_output_embeddings"):
                     stack.enter_context(replaced(given, name, lambda: None))
-            self.attach(Accelerator.prepare(self.accelerator, given))
+            if is_compiled(self.accelerator) and not hasattr(accelerate.utils, "compile_regions_fsdp2"):
+                stack.enter_context(self._compiled_by_us())
+            # Older releases of Accelerate take a model only with an optimizer. The loop's own are prepared afterwards.
+            self.attach(Accelerator.prepare(self.accelerator, given, torch.optim.SGD([{"params": []}]))[0])
         return []
+
+    def _compiled_by_us(self) -> AbstractContextManager[None]:
+        """Older releases of Accelerate would compile a copy of the model. This compiles its blocks in place."""
+        plugin = self.accelerator.state.dynamo_plugin
+        for block in repeated_blocks(self.model):
+            self._replace_forward(block, torch.compile(block.forward, **plugin.to_kwargs()))
+        return replaced(plugin, "backend", accelerate.utils.DynamoBackend.NO)
 
     def place_frozen(self) -> None:
         self.prepare(self.model, [])

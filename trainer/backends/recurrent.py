@@ -1,16 +1,26 @@
 """On a GPU, LSTM and its kin go through cuDNN, which differs from the CPU's kernels in two ways."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from accelerate.utils import recursively_apply
 from torch import nn
 
+from trainer.backends.private import replaced
 
-def as_on_a_cpu(layer: nn.RNNBase, device: torch.device, precision: str) -> Callable[..., Any]:
-    """The layer's forward."""
+
+@contextmanager
+def as_on_a_cpu(model: nn.Module, device: torch.device, precision: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer in model.modules() if device.type != "cpu" else ():
+            if isinstance(layer, nn.RNNBase):
+                stack.enter_context(replaced(layer, "forward", _forward_of(layer, device, precision)))
+        yield
+
+
+def _forward_of(layer: nn.RNNBase, device: torch.device, precision: str) -> Callable[..., Any]:
     usual = layer.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -56,9 +56,8 @@ class Backend:
         # Accelerate puts autocast on the model itself; this takes it off again at the end.
         self._replace_forward(self.model, self.model.forward)
         self._patches.callback(_forget_preparation, self.model)
-        if (device := self.accelerator.device).type != "cpu":
-            for layer in (module for module in self.model.modules() if isinstance(module, nn.RNNBase)):
-                self._replace_forward(layer, recurrent.as_on_a_cpu(layer, device, self.accelerator.mixed_precision))
+        device, precision = self.accelerator.device, self.accelerator.mixed_precision
+        self._patches.enter_context(recurrent.as_on_a_cpu(self.model, device, precision))
         if config.activation_checkpointing or self._launcher_recomputes():
             if not (blocks := repeated_blocks(self.model)) and is_first:
                 raise InputError(

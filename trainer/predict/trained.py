@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.backends import recurrent
 from trainer.backends.device import default_device
 from trainer.backends.ranks import Ranks
 from trainer.checkpoint import disk
@@ -156,6 +157,7 @@ class Trained:
             evaluation_mode([predictor.module], self._device),
             torch.no_grad(),
             torch.autocast(self._device.type, half, bool(half)),
+            recurrent.as_on_a_cpu(predictor.model, self._device, precision),
         ):
             if predictor.classes:
                 return _classifier_scores(predictor, predictor.classes, task, batches)
