@@ -33,6 +33,7 @@ remove_our_stop_file
 
 # Slurm warns only this shell. The stop file reaches every rank, with no launcher's deadline in between.
 requeue=
+# shellcheck disable=SC2329  # the trap calls it
 on_warning() {
     if [[ ! -e $out/STOP ]]; then
         requeue=yes
@@ -41,6 +42,7 @@ on_warning() {
     fi
 }
 # SIGTERM comes from scancel, or at the limit itself if the stop is slow. Then there is no time to wait for the run.
+# shellcheck disable=SC2329
 on_termination() {
     requeue=
     remove_our_stop_file

@@ -1,6 +1,7 @@
 """A user's own task on one accelerator."""
 
 import collections
+import copy
 import os
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +22,7 @@ import trainer
 from trainer.backends import device
 from trainer.checkpoint.staging import Staging
 from trainer.data.placement import pinned, to_device
+from trainer.models.mlp import MLPBlock
 
 pytestmark = pytest.mark.gpu
 
@@ -202,6 +204,25 @@ def test_gradients_pass_through_a_frozen_recurrent_layer(tmp_path):
     judge = nn.LSTM(1, 1)
     task = toy.regression(frozen={"judge": judge}, loss=lambda model, batch: {"loss": judge(model(batch[0]))[0].sum()})
     assert trainer.train(task, ToyConfig(out=tmp_path, steps=1)).metrics["train/grad_norm"] > 0
+
+
+def test_a_copy_made_during_the_run_has_recurrent_layers_and_recomputed_blocks_of_its_own(tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.layer = nn.Sequential(MLPBlock(4, 0), MLPBlock(4, 0)), nn.GRU(4, 4)
+
+        def forward(self, x):
+            return self.layer(self.blocks(x))[0]
+
+    def loss(model, batch):
+        (twin := copy.deepcopy(model))(batch[0]).sum().backward()
+        assert all(p.grad is not None for p in twin.parameters()) and all(p.grad is None for p in model.parameters())
+        return {"loss": model(batch[0]).sum()}
+
+    trainer.train(
+        toy.regression(model=Model(), loss=loss), ToyConfig(out=tmp_path, steps=1, activation_checkpointing=True)
+    )
 
 
 class WeightedLoss(nn.Module):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,39 +53,37 @@ def norms_with_statistics(model: nn.Module) -> list[_NormBase]:
     return [module for module in model.modules() if isinstance(module, _NormBase) and module.track_running_stats]
 
 
+# A replaced forward is a partial and no closure, so that a deep copy of the model runs its own layers.
 def with_fp32_weights(norm: nn.Module) -> Callable[..., Any]:
     """The norm's forward. BatchNorm refuses half-precision weights beside its fp32 statistics."""
-    forward = norm.forward
+    return partial(_upcast, norm, norm.forward)
 
-    def upcast(*args: Any, **kwargs: Any) -> Any:
-        shadows = {name: parameter.float() for name, parameter in norm.named_parameters(recurse=False)}
-        vars(norm).update(shadows)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            for name in shadows:
-                del vars(norm)[name]
 
-    return upcast
+def _upcast(norm: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    shadows = {name: parameter.float() for name, parameter in norm.named_parameters(recurse=False)}
+    vars(norm).update(shadows)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in shadows:
+            del vars(norm)[name]
 
 
 def recomputing(block: nn.Module) -> Callable[..., Any]:
     """The block's forward, keeping no activations. Dropout draws the same masks when it is run again."""
-    forward = block.forward
-    norms = norms_with_statistics(block)
+    return partial(_checkpointed, block.forward, norms_with_statistics(block))
 
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+
+def _checkpointed(forward: Callable[..., Any], norms: list[_NormBase], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    passes = iter([nullcontext()])
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        with next(passes, None) or _statistics_held(norms):
             return forward(*args, **kwargs)
-        passes = iter([nullcontext()])
 
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            with next(passes, None) or _statistics_held(norms):
-                return forward(*args, **kwargs)
-
-        return checkpoint(counted if norms else forward, *args, use_reentrant=False, **kwargs)
-
-    return checkpointed
+    return checkpoint(counted if norms else forward, *args, use_reentrant=False, **kwargs)
 
 
 @contextmanager

@@ -32,7 +32,9 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
 def _groups_of(unit: Any) -> list[Any]:
     """Older releases of torch have at most one for each unit."""
     state = unit._get_fsdp_state()
-    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def _parameter_groups(units: list[Any]) -> list[Any]:

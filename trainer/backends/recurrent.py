@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,22 +17,20 @@ def as_on_a_cpu(model: nn.Module, device: torch.device, precision: str) -> Itera
     with ExitStack() as stack:
         for layer in model.modules() if device.type != "cpu" else ():
             if isinstance(layer, nn.RNNBase):
-                stack.enter_context(replaced(layer, "forward", _forward_of(layer, device, precision)))
+                forward = partial(_forward, layer, layer.forward, precision == "bf16")
+                stack.enter_context(replaced(layer, "forward", forward))
         yield
 
 
-def _forward_of(layer: nn.RNNBase, device: torch.device, precision: str) -> Callable[..., Any]:
-    usual = layer.forward
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if precision == "bf16":  # under autocast cuDNN would take fp16, which underflows with no loss scale
-                dtype = next(layer.parameters()).dtype
-                args, kwargs = recursively_apply(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
-                stack.enter_context(torch.autocast(device.type, enabled=False))
-            if torch.is_grad_enabled() and not layer.training:  # it has no backward pass in eval mode
-                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-                torch.backends.cudnn.enabled = False
-            return usual(*args, **kwargs)
-
-    return forward
+def _forward(layer: nn.RNNBase, usual: Callable[..., Any], is_bf16: bool, /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        if is_bf16:  # under autocast cuDNN would take fp16, which underflows with no loss scale
+            weight = next(layer.parameters())
+            args, kwargs = recursively_apply(
+                lambda t: t.to(weight.dtype) if t.is_floating_point() else t, (args, kwargs)
+            )
+            stack.enter_context(torch.autocast(weight.device.type, enabled=False))
+        if torch.is_grad_enabled() and not layer.training:  # it has no backward pass in eval mode
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        return usual(*args, **kwargs)
