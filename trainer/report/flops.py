@@ -40,7 +40,14 @@ def counting_flops(model: nn.Module) -> Iterator[list[int]]:
 @cache
 def matmul_rate(device: torch.device, precision: str) -> float:
     """Operations a second in the best of a few square matrix products."""
-    size = 768 if device.type == "cpu" else 4096
+    if device.type == "cpu":
+        return _rate_at(768, device, precision)
+    # Only a large product keeps a GPU busy, and a slow device would take seconds over it.
+    small = _rate_at(512, device, precision)
+    return _rate_at(4096, device, precision) if small > 3e11 else small
+
+
+def _rate_at(size: int, device: torch.device, precision: str) -> float:
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     matrix = torch.linspace(-1, 1, size, device=device, dtype=dtype).repeat(size, 1)
     onednn = device.type == "cpu" and dtype == torch.float32 and cpu_linear.is_faster()
