@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import toy
 from harness import curve, points, rewound
 from jobs import Queue, rows
 from torch import nn
@@ -252,3 +253,13 @@ def test_what_cannot_be_saved_is_refused_before_the_first_step(make, message, tm
     with pytest.raises(InputError, match=message):
         trainer.train(build_for(make), Config(out=tmp_path))
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_lstm_trains_in_half_precision_on_any_cpu(precision, tmp_path):
+    def loss(model, batch):
+        return {"loss": model(batch[0][:, None])[0].square().sum()}
+
+    task = toy.regression(model=nn.LSTM(4, 4, batch_first=True), loss=loss)
+    result = trainer.train(task, trainer.Config(out=tmp_path, steps=3, precision=precision))
+    assert result.metrics["train/grad_norm"] > 0

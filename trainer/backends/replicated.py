@@ -57,7 +57,7 @@ class Backend:
         self._replace_forward(self.model, self.model.forward)
         self._patches.callback(_forget_preparation, self.model)
         device, precision = self.accelerator.device, self.accelerator.mixed_precision
-        self._patches.enter_context(recurrent.as_on_a_cpu(self.model, device, precision))
+        self._patches.enter_context(recurrent.adapted(self.model, device, precision))
         if config.activation_checkpointing or self._launcher_recomputes():
             if not (blocks := repeated_blocks(self.model)) and is_first:
                 raise InputError(

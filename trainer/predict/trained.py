@@ -157,7 +157,7 @@ class Trained:
             evaluation_mode([predictor.module], self._device),
             torch.no_grad(),
             torch.autocast(self._device.type, half, bool(half)),
-            recurrent.as_on_a_cpu(predictor.model, self._device, precision),
+            recurrent.adapted(predictor.model, self._device, precision),
         ):
             if predictor.classes:
                 return _classifier_scores(predictor, predictor.classes, task, batches)
