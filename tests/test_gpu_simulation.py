@@ -13,6 +13,7 @@ def test_it_computes_the_cpus_numbers_and_refuses_mixed_devices():
     values = torch.randn(3, 3)
     assert (values.to(DEVICE) @ values.to(DEVICE) * torch.tensor(2)).cpu().equal(values @ values * 2)
     assert values.to(DEVICE)[torch.tensor([1])].cpu().equal(values[1:2])
+    assert ((values.to(DEVICE).long() + 7) % 2 / 4).cpu().equal((values.long() + 7) % 2 / 4)
     for mixed in (
         torch.add,
         torch.mm,

@@ -64,7 +64,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch, (out / f"{name}.log").open("w") as log:
             began, session = time.monotonic(), Session(Path(scratch), log, options.data and options.data.resolve())
             text = PARTS[name](session)
-        outcome = f"{'FAILED' if session.has_failed else 'passed'} in {time.monotonic() - began:.0f} s"
+        verdict = "FAILED" if session.has_failed else "skipped" if session.was_skipped else "passed"
+        outcome = f"{verdict} in {time.monotonic() - began:.0f} s"
         print(outcome)
         failed += [name] if session.has_failed else []
         (out / f"{name}.md").write_text(f"## {name}: {outcome}\n\n{text}\n", encoding="utf-8")

@@ -36,6 +36,7 @@ def tests(file: str, selection: str, session: Session) -> str:
         for ending in case
         if ending.tag in ("failure", "error", "skipped")
     ]
+    session.was_skipped = all(case.find("skipped") is not None for case in cases)
     passed = f"{len(cases) - len(others)} of {len(cases)} tests of tests/{file} passed."
     return f"{passed}\n\n{table(['test', 'outcome', 'cause'], others)}" if others else passed
 

@@ -27,7 +27,7 @@ class Session:
     def __init__(self, scratch: Path, log: IO[str], real_data: Path | None) -> None:
         self.scratch, self._log, self.real_data = scratch, log, real_data
         self._deadline = time.monotonic() + LIMIT_SECONDS
-        self.has_failed = False
+        self.has_failed = self.was_skipped = False
 
     @cached_property
     def data(self) -> Path:

@@ -124,6 +124,8 @@ def _run_on_host(operator, args, kwargs):
         return originals[id(value)] if id(value) in originals else memory.on_device(value)
 
     args, kwargs = _map(down, args), {name: _map(down, value) for name, value in kwargs.items()}
+    if len(args) > 1 and isinstance(args[1], int | float) and str(operator._schema.arguments[1].type) == "Tensor":
+        operator = operator.overloadpacket  # a number that stood for a tensor needs the overload for numbers
     result = operator(*args, **kwargs)
     for original, alias in aliases:
         if original.shape != alias.shape or original.stride() != alias.stride():  # the kernel has resized it
