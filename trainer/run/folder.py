@@ -1,22 +1,17 @@
-"""The run folder: whose it is, who is using it, and whether this command continues it. It does not import torch."""
+"""The run folder: whose it is, who is using it, and what it holds. It does not import torch."""
 
 import errno
 import os
-import platform
-import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trainer import __version__
 from trainer.checkpoint import disk
 from trainer.checkpoint.inventory import Flaw, differences, model_flaws, read_summary
 from trainer.checkpoint.lease import LEASES, Lease
 from trainer.checkpoint.manifest import (
-    FORMAT,
     MANIFEST,
     RECIPE,
     clear_half_uploads,
@@ -26,15 +21,13 @@ from trainer.checkpoint.manifest import (
     remove_checkpoint,
 )
 from trainer.checkpoint.places import Place, RemotePath, local_copy, place, remote
-from trainer.config import FIXED, FREE, Config, flag, marked, settings
-from trainer.data import SOURCE, WEIGHTS
+from trainer.config import Config
 from trainer.errors import InputError, TrainerError
-from trainer.messages import listing, say, warn
+from trainer.messages import listing, warn
 from trainer.report.metrics import read_metrics
 from trainer.shared_disk import Lock
 from trainer.task import Earlier
 
-_LIBRARIES = ("torch", "accelerate", "datasets", "safetensors", "numpy", "pillow", "transformers", "peft", "deepspeed")
 _HARMLESS = {
     ".lock",
     ".lock.lease",
@@ -103,9 +96,9 @@ class RunFolder:
         return record
 
     def update_record(self, **entries: Any) -> None:
-        self._write_record((self.record() or {}) | entries)
+        self.replace_record((self.record() or {}) | entries)
 
-    def _write_record(self, record: dict[str, Any]) -> None:
+    def replace_record(self, record: dict[str, Any]) -> None:
         for path in (self._spare_config, self.config):
             disk.write_json(path, record)
 
@@ -180,7 +173,7 @@ class RunFolder:
         self._descriptor = None if os.name == "nt" else os.open(self.path, os.O_RDONLY)
         RunFolder(self.path).clear_up()
         if (damage := _read_record(self.config)[1]) and (record := self.record()):
-            self._write_record(record)
+            self.replace_record(record)
             warn(f"{self.config} {damage}, so it is written anew from its spare copy")
 
     def verify(self) -> None:
@@ -229,88 +222,21 @@ class RunFolder:
     def is_stopped_for_good(self) -> bool:
         return self.stopped_mark.exists() and not self.stopped_mark.read_bytes()
 
-    def _begun(self) -> dict[str, Any] | None:
+    def begun(self) -> dict[str, Any] | None:
         """The record of a run that has anything to lose."""
         return self.record() if self.has_progress() or read_metrics(self.path) else None
 
     def has_release_1_order(self) -> bool:
-        return (record := self._begun()) is not None and keeps_release_1_order(record)
+        return (record := self.begun()) is not None and keeps_release_1_order(record)
 
     def has_former_defaults(self) -> bool:
-        return (record := self._begun()) is not None and record.get("defaults", 1) == 1
+        return (record := self.begun()) is not None and record.get("defaults", 1) == 1
 
     def with_its_warmup(self, config: Config) -> Config:
         """The default warm-up is a share of the run, and must not move when the run is made longer."""
-        if config.warmup is not None or (record := self._begun()) is None:
+        if config.warmup is not None or (record := self.begun()) is None:
             return config
         return replace(config, warmup=min(record["settings"]["warmup"], config.steps or record["settings"]["warmup"]))
-
-    def changes(
-        self, config: Config, data: dict[str, Any] | None = None, epochs: float | None = None
-    ) -> list[dict[str, Any]]:
-        """What differs from the run in this folder and is allowed to; the rest is refused.
-
-        Without `data` the config is not yet resolved, and what is still None is passed over. `epochs` is that flag,
-        if the steps follow from it.
-        """
-        if (record := self._begun()) is None:
-            return []
-        old, new = record["settings"], settings(config)
-        if (theirs := record["recipe"]) != (ours := config._recipe):
-            raise InputError(
-                f"{self.path} holds another run, of {theirs or 'a script'} and not of {ours or 'a script'}. "
-                "Nothing was changed. Give another --out"
-            )
-        free = marked(type(config), FREE) - ({"micro_batch_size"} if config.same_bits else set())
-        known = (name for name in new if name in old and name not in free and (data or new[name] is not None))
-        names = [name for name in known if old[name] != new[name]]
-        changes = {flag(name): (old[name], new[name]) for name in names}
-        fixed = [flag(name) for name in names if name in marked(type(config), FIXED)]
-        labels = {"train": "the training data", "val": "the validation data", WEIGHTS: "the mixture"}
-        # A frozen model that the stored run did not declare cannot be compared.
-        for key in (key for key in data or {} if key in record["data"]):
-            if data and record["data"][key] != data[key]:
-                changes[name := labels.get(key, f"the {key}")] = (record["data"][key], data[key])
-                if key == "train" or key.startswith(SOURCE):
-                    fixed.append(name)
-        refused = fixed if config.allow_change else list(changes)
-        if refused:
-            told = "; ".join(_change_in_words(name, *changes[name], epochs) for name in refused)
-            remedy = (
-                f"A run cannot go on with a change to {listing(fixed)}"
-                if fixed
-                else "To go on with the change, add --allow-change"
-            )
-            if "a mixture" in changes.get("the training data", ()):
-                remedy = (
-                    "One source cannot become a mixture, or the reverse. To leave a source out, give it a weight of 0; "
-                    "to add one, start a new run with --init-from"
-                )
-            raise InputError(
-                f"{self.path} holds a run with other settings: {told}. Nothing was changed. "
-                f"Give the run's own flags and files again, or another --out. {remedy}"
-            )
-        return [{"setting": name, "from": before, "to": now} for name, (before, now) in changes.items()]
-
-    def write_record(self, config: Config, step: int, changes: list[dict[str, Any]], facts: dict[str, Any]) -> None:
-        earlier = self.record() or {}
-        for change in changes:
-            say(f"changed at step {step}: {change['setting']} from {_shown(change['from'])} to {_shown(change['to'])}")
-        record = {
-            "made_by": "accelerate-trainer",
-            "format": FORMAT,
-            "id": earlier.get("id") or uuid.uuid4().hex,
-            "recipe": config._recipe,
-            "order": 1 if self.has_release_1_order() else 2,
-            "defaults": 1 if self.has_former_defaults() else 2,
-            "settings": settings(config),
-            "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
-            "versions": _versions(),
-        }
-        # A source that left the mixture keeps its place, so it must be the same if it comes back.
-        sources = {key: value for key, value in earlier.get("data", {}).items() if key.startswith(SOURCE)}
-        assets = {"assets": earlier["assets"]} if "assets" in earlier else {}
-        self._write_record(record | assets | facts | {"data": (sources if step else {}) | facts["data"]})
 
 
 def _read_record(path: Place) -> tuple[dict[str, Any] | None, str | None]:
@@ -326,12 +252,6 @@ def _read_record(path: Place) -> tuple[dict[str, Any] | None, str | None]:
     refuse_newer(path.parent, record.get("format"))
     lacking = [key for key in ("format", "recipe", "settings", "changes", "data", "launch") if key not in record]
     return (None, f"lacks {listing(lacking)}") if lacking else (record, None)
-
-
-def _change_in_words(name: str, before: Any, now: Any, epochs: float | None) -> str:
-    if name == "--steps" and epochs is not None:
-        return f"--epochs {epochs:g} gives {now:,} steps, and the run has {before:,}"
-    return f"{name} was {_shown(before)} and is now {_shown(now)}"
 
 
 def keeps_release_1_order(record: dict[str, Any]) -> bool:
@@ -355,21 +275,3 @@ def _sound_assets_of(path: Place) -> Place | None:
 def require_sound_assets(folder: RunFolder) -> None:
     if damage := folder.assets_damage():
         raise InputError(f"{folder.assets} is damaged: {damage}. Give that run's command again, which writes it anew")
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, dict):
-        value = ", ".join(
-            f"{name} {part:g}" if isinstance(part, float) else f"{name} {part}" for name, part in value.items()
-        )
-    return "unset" if value is None else f"[{value}]" if "," in str(value) else str(value)
-
-
-def _versions() -> dict[str, str]:
-    versions = {"accelerate-trainer": __version__, "python": platform.python_version()}
-    for name in _LIBRARIES:
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions

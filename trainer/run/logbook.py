@@ -21,6 +21,7 @@ from trainer.report.reporter import Reporter, loggable
 from trainer.report.speed import Speed
 from trainer.run.assets import write_assets
 from trainer.run.opening import Opened
+from trainer.run.record import write_record
 from trainer.signals import Interrupted
 from trainer.training.learners import Learners
 from trainer.training.ledger import Ledger
@@ -98,7 +99,7 @@ class Logbook:
         }
         if opened.mirror:
             facts["store"] = opened.mirror.root.url
-        folder.write_record(opened.setup.config, step, changes, facts)
+        write_record(folder, opened.setup.config, step, changes, facts)
         write_assets(folder, opened.setup.task.assets)
         if step:
             say(f"resumed from step {step}")

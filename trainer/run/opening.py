@@ -20,6 +20,7 @@ from trainer.errors import InputError, Stopped, TrainerError
 from trainer.messages import warn
 from trainer.report.trackers import require_trackers
 from trainer.run.assets import mend_assets
+from trainer.run.changes import allowed_changes
 from trainer.run.folder import RunFolder
 from trainer.run.mirror import Mirror
 from trainer.run.warm_start import warm_start
@@ -70,7 +71,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         ranks.on_main(folder.claim)
         if mirror is None:
             _require_shared(folder, ranks)
-        changes = ranks.on_main(lambda: folder.changes(config, data, epochs))
+        changes = ranks.on_main(lambda: allowed_changes(folder, config, data, epochs))
         if changes:
             ranks.on_main(lambda: _refuse_idle_changes(folder, config, changes, length_flag))
         if ranks.on_main(lambda: mend_assets(folder, setup.task.assets)) and mirror:
@@ -126,7 +127,7 @@ def _look_before_the_build(folder: RunFolder, mirror: Mirror | None, config: Con
     if is_restart and folder.is_stopped_for_good():
         raise Stopped("the run was stopped on purpose, so the launcher's restart does not resume it")
     folder.stopped_mark.unlink(missing_ok=True)
-    folder.changes(config)
+    allowed_changes(folder, config)
 
 
 def _earlier(folder: RunFolder, config: Config, ranks: Ranks) -> Earlier | None:

@@ -25,6 +25,7 @@ from trainer.errors import InputError
 from trainer.messages import say
 from trainer.report.console import figures
 from trainer.report.metrics import read_metrics
+from trainer.run.changes import allowed_changes
 from trainer.run.folder import RunFolder
 from trainer.seeding import borrowed_globals
 from trainer.sources.rows import WHERE
@@ -36,7 +37,7 @@ def replay(build: Build, config: Config, step: int) -> None:
     folder = RunFolder(config._store_url or config.out).where_it_counts()
     config = replace(folder.with_its_warmup(config), micro_batch_size=None, grad_accum=None)
     setup = set_up(build, config, folder.earlier(config.init_from), release_1_order=folder.has_release_1_order())
-    folder.changes(setup.config, setup.fingerprints())  # with other settings it would show other examples
+    allowed_changes(folder, setup.config, setup.fingerprints())  # with other settings it would show other examples
     if not 1 <= step <= (setup.config.steps or 0):
         raise InputError(f"--replay {step} is outside the run, whose steps are 1 to {setup.config.steps}")
     _refuse_uneven_steps(setup.config.batch_size, folder)

@@ -1,0 +1,49 @@
+"""What each start notes in the run's config.json."""
+
+import platform
+import uuid
+from importlib import metadata
+from typing import Any
+
+from trainer import __version__
+from trainer.checkpoint.manifest import FORMAT
+from trainer.config import Config, settings
+from trainer.data import SOURCE
+from trainer.messages import say
+from trainer.run.changes import shown
+from trainer.run.folder import RunFolder
+
+_LIBRARIES = ("torch", "accelerate", "datasets", "safetensors", "numpy", "pillow", "transformers", "peft", "deepspeed")
+
+
+def write_record(
+    folder: RunFolder, config: Config, step: int, changes: list[dict[str, Any]], facts: dict[str, Any]
+) -> None:
+    earlier = folder.record() or {}
+    for change in changes:
+        say(f"changed at step {step}: {change['setting']} from {shown(change['from'])} to {shown(change['to'])}")
+    record = {
+        "made_by": "accelerate-trainer",
+        "format": FORMAT,
+        "id": earlier.get("id") or uuid.uuid4().hex,
+        "recipe": config._recipe,
+        "order": 1 if folder.has_release_1_order() else 2,
+        "defaults": 1 if folder.has_former_defaults() else 2,
+        "settings": settings(config),
+        "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
+        "versions": _versions(),
+    }
+    # A source that left the mixture keeps its place, so it must be the same if it comes back.
+    sources = {key: value for key, value in earlier.get("data", {}).items() if key.startswith(SOURCE)}
+    assets = {"assets": earlier["assets"]} if "assets" in earlier else {}
+    folder.replace_record(record | assets | facts | {"data": (sources if step else {}) | facts["data"]})
+
+
+def _versions() -> dict[str, str]:
+    versions = {"accelerate-trainer": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
