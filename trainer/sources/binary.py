@@ -7,15 +7,16 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from trainer.errors import BadRecord, InputError
 from trainer.sources import limits
+from trainer.sources.arrow_headers import first_row_above
 from trainer.sources.files import FORMATS, File
 from trainer.sources.rows import WHERE, Row
 from trainer.sources.text import is_too_deep
 
-_BATCH_ROWS, _BATCH_BYTES = 512, 8 << 20
+_BATCH_ROWS, _BATCH_BYTES, _REPEATED_BYTES = 512, 8 << 20, 64 << 20
 
 
 @contextmanager
@@ -24,6 +25,8 @@ def _arrow_errors(file: File, kind: str) -> Iterator[None]:
 
     try:
         yield
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise InputError(
             f"{file} is not a sound {kind} file: {error}. Get a whole copy, or give its --format"
@@ -64,11 +67,11 @@ def _numbered(batches: Iterable[Any], file: File, first: int, start: int) -> Ite
 
 def _refuse_too_wide(columns: int, file: File) -> None:
     if columns > limits.COLUMNS:
-        raise InputError(f"{file} has more than the limit of {limits.COLUMNS:,} columns. Keep a vector in one column")
+        raise InputError(f"{file} has {limits.TOO_WIDE}. Keep a vector in one column")
 
 
 def _too_large(file: File, first: int) -> InputError:
-    return InputError(f"{file}: the rows from {first + 1} on exceed the limit of 256 MiB each. Split them")
+    return InputError(f"{file}: the rows from {first + 1} on exceed {limits.TOO_LARGE} each. Split them")
 
 
 def features_in(schema: Any) -> dict[str, dict[str, Any]]:
@@ -86,12 +89,24 @@ class RowGroup:
 
     def rows(self, start: int = 0) -> Generator[Any]:
         with _parquet(self.file) as parquet:
-            batches = parquet.iter_batches(self.batch_rows, [self.index], use_threads=False)
+            repeats = _REPEATED_BYTES // _largest_dictionary(parquet.metadata.row_group(self.index))
+            batches = parquet.iter_batches(max(1, min(self.batch_rows, repeats)), [self.index], use_threads=False)
             yield from _numbered(batches, self.file, self.first_row, start)
 
     def schema(self) -> Any:
         with _parquet(self.file) as parquet:
             return parquet.schema_arrow
+
+
+def _largest_dictionary(group: Any) -> int:
+    """Of the columns that are little else. Their size counts a value once, though every row may repeat a large one."""
+    sizes = (
+        column.total_uncompressed_size
+        for column in map(group.column, range(group.num_columns))
+        if column.has_dictionary_page
+        and 2 * (column.data_page_offset - column.dictionary_page_offset) > column.total_compressed_size
+    )
+    return max([1, *sizes])
 
 
 def row_groups(file: File) -> list[RowGroup]:
@@ -122,15 +137,34 @@ class ArrowFile:
             yield (pa.ipc.open_file if file.head(6) == b"ARROW1" else pa.ipc.open_stream)(content)
 
     def rows(self, start: int = 0) -> Generator[Any]:
+        self._refuse_large_rows()
         with self._reader() as reader:
             batches = (
                 map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
             )
             yield from _numbered(batches, self.file, 0, start)
 
+    def _refuse_large_rows(self) -> None:
+        """pyarrow unpacks a batch whole. On a server, looking ahead would take a request for each."""
+        if self.file.is_local and self.file.can_seek:
+            with self.file.open(buffer_bytes=1 << 12) as content:
+                if (first := first_row_above(limits.RECORD_BYTES, content)) is not None:
+                    raise _too_large(self.file, first)
+
     def schema(self) -> Any:
         with self._reader() as reader:
             return reader.schema
+
+
+class _Header(tarfile.TarInfo):
+    """tarfile reads a long name, or a member's further attributes, whole and unasked."""
+
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Self:
+        header = super().frombuf(buf, encoding, errors)
+        if header.size > limits.RECORD_BYTES and not header.isfile():
+            raise tarfile.ReadError(f"a member's header exceeds {limits.TOO_LARGE}")
+        return header
 
 
 @dataclass(frozen=True)
@@ -142,7 +176,8 @@ class Tar:
     def rows(self, start: int = 0) -> Generator[Any]:
         with self.file.open() as content:
             try:
-                archive = tarfile.open(fileobj=content, mode="r:" if self.file.can_seek else "r|")  # noqa: SIM115
+                mode: Any = "r:" if self.file.can_seek else "r|"
+                archive = tarfile.open(fileobj=content, mode=mode, tarinfo=_Header)  # noqa: SIM115
                 groups = itertools.groupby(self._members(archive), key=lambda member: _split_name(member.name)[0])
                 for key, members in itertools.islice(groups, start, None):
                     yield self._row(archive, key, members)
@@ -159,13 +194,16 @@ class Tar:
 
     def _row(self, archive: Any, key: str, members: Iterable[tarfile.TarInfo]) -> Any:
         row: Row = {WHERE: f"{self.file}, sample {key}"}
+        size = 0
         for member in members:
-            if member.size > limits.RECORD_BYTES:
-                raise InputError(f"{self.file}: {member.name} exceeds the limit of 256 MiB for a record. Remove it")
+            if (size := size + member.size) > limits.RECORD_BYTES:
+                raise InputError(f"{self.file}: with {member.name}, its sample exceeds {limits.TOO_LARGE}. Remove it")
             ending, data = _split_name(member.name)[1], archive.extractfile(member).read()
             try:
                 row |= _decoded(ending, data)
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                return BadRecord(f"{self.file}, {member.name}: it is {limits.TOO_DEEP}")
+            except ValueError as error:
                 return BadRecord(f"{self.file}, {member.name}: it cannot be decoded ({error})")
         return row
 
@@ -182,7 +220,7 @@ def _decoded(ending: str, data: bytes) -> Row:
         return {"image": data}
     if ending == "json":
         if is_too_deep(value := json.loads(data), data.decode(errors="replace")):
-            raise ValueError(f"it is nested deeper than the limit of {limits.NESTING} levels")
+            raise RecursionError
         return (
             {key: item for key, item in value.items() if key != WHERE} if isinstance(value, dict) else {ending: value}
         )

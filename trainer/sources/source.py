@@ -11,7 +11,7 @@ from trainer.data.records import Tally
 from trainer.data.stream import Prepare, Stream
 from trainer.errors import BadRecord, InputError
 from trainer.messages import say
-from trainer.sources import binary, tables, text
+from trainer.sources import binary, tables, text, workbook
 from trainer.sources.encoding import encoding_of
 from trainer.sources.files import File, files_fingerprint, format_of
 from trainer.sources.locate import Located
@@ -146,7 +146,7 @@ class Source:
         if kind != "webdataset" and file.compression:  # these are not read from front to back
             file = file.local_copy(unpacked=True)
         if kind == "xlsx":
-            return [tables.Workbook(file, self._config.header)]
+            return [workbook.Workbook(file, self._config.header)]
         makers: dict[str, Any] = {"arrow": binary.ArrowFile, "webdataset": binary.Tar}
         return binary.row_groups(file) if kind == "parquet" else [makers[kind](file)]
 

@@ -1,25 +1,23 @@
-"""CSV and xlsx as people save them. Cells stay text, so that nothing is retyped on the way in."""
+"""CSV as people save it. Cells stay text, so that nothing is retyped on the way in."""
 
 import csv
-import datetime
+import io
 import itertools
 import re
-import zipfile
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.errors import BadRecord, InputError, TrainerError, require
+from trainer.errors import BadRecord, InputError
 from trainer.sources import limits
-from trainer.sources.files import File
 from trainer.sources.headers import SAMPLE_ROWS, Cells, records
 from trainer.sources.rows import tidy
 from trainer.sources.spans import Span
 
 _SEPARATORS = "\t;|,"  # in a tie the comma loses: it is the one that also stands in numbers and names
 _END = "\0end of file\0"
-_TOO_WIDE = f"the row has more than the limit of {limits.COLUMNS:,} columns"
+_TOO_WIDE = f"the row has {limits.TOO_WIDE}"
 _EXCEL_TEXT = re.compile(r'="(.*)"')
 
 
@@ -41,6 +39,35 @@ def detect_separator(sample: str) -> str:
     return best if evenness(best) else ","
 
 
+class _RowText:
+    """The lines of the row that `csv` is reading. It refuses a row past the limits before any cell is made."""
+
+    def __init__(self, separator: str, too_wide: re.Pattern[str]) -> None:
+        self._separator, self._too_wide = separator, too_wide
+        self._begin()
+
+    def _begin(self) -> None:
+        self._text = io.StringIO()
+        self._size = self._separators = 0
+        self._next_look = limits.COLUMNS
+
+    def add(self, line: str) -> None:
+        self._size += len(line)
+        self._separators += line.count(self._separator)
+        if self._size > limits.RECORD_CHARACTERS:
+            raise csv.Error(f"the row is {limits.TOO_LONG}")
+        self._text.write(line)
+        if self._separators >= self._next_look:  # they may all be in quotes
+            if self._too_wide.match(self._text.getvalue()):
+                raise csv.Error(_TOO_WIDE)
+            self._next_look = 2 * self._separators
+
+    def pop(self) -> str:
+        text = self._text.getvalue()
+        self._begin()
+        return text
+
+
 @dataclass(frozen=True)
 class Csv:
     span: Span
@@ -51,21 +78,15 @@ class Csv:
         yield from itertools.islice(records(self._cells(), self.span.file, self.has_header), start, None)
 
     def _cells(self) -> Iterator[Cells | BadRecord]:
-        span, size = self.span, 0
-        taken: list[str] = []
+        span = self.span
         mark = re.escape(self.separator)
         cell = rf'(?: *+"(?:[^"]++|"")*+"(?:(?!{mark})\s)*+|(?! *")[^{mark}]*+)'
         well_quoted = re.compile(rf"{cell}(?:{mark}{cell})*+").fullmatch
-        is_too_wide = re.compile(rf"(?:{cell}{mark}){{{limits.COLUMNS}}}+").match  # before any cell is made
+        taken = _RowText(self.separator, re.compile(rf"(?:{cell}{mark}){{{limits.COLUMNS}}}+"))
 
         def lines() -> Iterator[str]:
-            nonlocal size
             for line in span.pieces(limits.RECORD_CHARACTERS + 1):
-                if (size := size + len(line)) > limits.RECORD_CHARACTERS:
-                    raise csv.Error(f"the row is longer than the limit of {limits.RECORD_CHARACTERS:,} characters")
-                if line.count(self.separator) >= limits.COLUMNS and not taken and is_too_wide(line):
-                    raise csv.Error(_TOO_WIDE)
-                taken.append(line)
+                taken.add(line)
                 yield line
             yield _END  # it ends up inside a cell only if a quote was left open
 
@@ -75,21 +96,20 @@ class Csv:
             for cells in reader:
                 if len(cells) > limits.COLUMNS:
                     raise csv.Error(_TOO_WIDE)
-                written = "".join(taken)
+                written = taken.pop()
                 if cells and _END in cells[-1]:
                     if cells != [_END]:
                         raise csv.Error("a quote opens here and is never closed")
                 elif flaw := span.flaw(written):
                     yield BadRecord(f"{span.where(line)}: {flaw}")
                 elif '"' in written and not well_quoted(written):
-                    if len(taken) > 1:
+                    if reader.line_num > line:
                         raise csv.Error("a stray quote opens here and takes in the rows below")
                     # A quote that does not enclose its cell is part of the text.
                     yield span.where(line), [tidy(text) for text in written.split(self.separator)]
                 elif not (line == 1 and cells and cells[0].lower().startswith("sep=")):
                     yield span.where(line), [_unwrapped(tidy(text)) for text in cells]
-                line, size = reader.line_num + 1, 0
-                taken.clear()
+                line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{span.where(line)}: {error}. Mend that row") from error
 
@@ -97,47 +117,3 @@ class Csv:
 def _unwrapped(text: str) -> str:
     """Exporters write ="007" to keep a spreadsheet from dropping the zeros."""
     return match[1] if text.startswith('="') and (match := _EXCEL_TEXT.fullmatch(text)) else text
-
-
-@dataclass(frozen=True)
-class Workbook:
-    file: File
-    has_header: bool = True
-
-    def rows(self, start: int = 0) -> Generator[Any]:
-        yield from itertools.islice(records(self._cells(), self.file, self.has_header), start, None)
-
-    def _cells(self) -> Iterator[Cells]:
-        openpyxl = require("openpyxl", "xlsx", "reading xlsx")
-        with self.file.open_raw() as raw:
-            try:
-                if sum(member.file_size for member in zipfile.ZipFile(raw).infolist()) > limits.WORKBOOK_BYTES:
-                    raise InputError(f"{self.file} unpacks to more than the limit of 2 GiB. Save it as CSV")
-                # Read twice, since a formula that was never calculated looks like an empty cell in the first.
-                values, formulas = (openpyxl.load_workbook(raw, read_only=True, data_only=d) for d in (True, False))
-                sheets = [s for s in values.worksheets if any(map(any, s.iter_rows(max_row=100, values_only=True)))]
-                if len(sheets) > 1:
-                    names = ", ".join(sheet.title for sheet in sheets)
-                    raise InputError(f"{self.file} has data on several sheets ({names}). Save the one you want alone")
-                for sheet in sheets:
-                    yield from self._sheet(sheet, formulas[sheet.title])
-            except (TrainerError, MemoryError):
-                raise
-            except Exception as error:  # zipfile, zlib, the XML parser and openpyxl each have errors of their own
-                raise InputError(f"{self.file} is not a sound xlsx workbook ({error}). Save it again") from error
-
-    def _sheet(self, values: Any, formulas: Any) -> Iterator[Cells]:
-        for sheet in (values, formulas):
-            sheet.reset_dimensions()  # some writers record them wrongly
-        for number, (row, written) in enumerate(zip(values.values, formulas.values, strict=True), 1):
-            where = f"{self.file}, row {number}"
-            if any(value is None and formula is not None for value, formula in zip(row, written, strict=False)):
-                raise InputError(f"{where}: a formula has no stored result. Save the sheet as CSV from a spreadsheet")
-            # A sheet has no cell count: what is not written is empty.
-            yield where, [*map(_sheet_value, row), ...]
-
-
-def _sheet_value(value: Any) -> Any:
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return value if type(value) in (int, float) else "" if value is None else tidy(str(value))

@@ -15,8 +15,8 @@ from trainer.sources.rows import CONTINUES, WHERE, Row
 from trainer.sources.spans import Span
 
 _BLOCK_CHARACTERS = 1024
-_TOO_LONG = f"the record is longer than the limit of {limits.RECORD_CHARACTERS:,} characters"
-_TOO_DEEP = f"the record is nested deeper than the limit of {limits.NESTING} levels"
+_TOO_LONG = f"the record is {limits.TOO_LONG}"
+_TOO_DEEP = f"the record is {limits.TOO_DEEP}"
 _DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -124,8 +124,11 @@ class JsonValues:
 
         def read_more() -> bool:
             nonlocal text, at
-            more, size = [], 0
-            while size <= max(1 << 16, len(text) - at) and (piece := next(pieces, None)) is not None:
+            more, size, held = [], 0, len(text) - at
+            while (
+                size <= max(1 << 16, min(held, limits.RECORD_CHARACTERS - held))
+                and (piece := next(pieces, None)) is not None
+            ):
                 more.append(piece)
                 size += len(piece)
             text, at = text[at:] + "".join(more), 0

@@ -57,9 +57,7 @@ class Table:
                 if (column := by_spelling.get(spelling)) is None:
                     name = by_key.setdefault(column_key(spelling), tidy(spelling))
                     if max(len(by_key), len(row) - 1) > limits.COLUMNS:
-                        raise InputError(
-                            f"{row[WHERE]}: the table has more than the limit of {limits.COLUMNS:,} columns. Drop some"
-                        )
+                        raise InputError(f"{row[WHERE]}: the table has {limits.TOO_WIDE}. Drop some")
                     column = by_spelling[spelling] = columns.setdefault(name, [])
                 if len(column) > number:
                     raise InputError(f"{row[WHERE]}: two columns are named {spelling!r}. Give each its own name")
