@@ -17,6 +17,7 @@ import trainer
 from trainer import InputError, TrainerError
 from trainer.recipes.lm import task as lm
 from trainer.recipes.lm.config import LMConfig
+from trainer.run.final_model import write_final_model
 
 WAYS = ["cut", "zeroed", "emptied", "gone"]
 
@@ -152,6 +153,19 @@ def test_a_run_folder_that_is_moved_during_the_run_is_named(is_replaced, tmp_pat
     assert checkpoints(tmp_path / "moved") == [5] and not list(tmp_path.glob("run/*"))
     toy.train(replace(config, out=tmp_path / "moved"))
     assert_identical(tmp_path / "moved", toy.train(replace(config, out=tmp_path / "reference")).folder)
+
+
+@pytest.mark.parametrize(("lost", "said"), [("run", "was moved"), ("run/model/training.json", "same command")])
+def test_a_model_that_is_lost_as_the_run_ends_is_named(lost, said, tmp_path, monkeypatch):
+    def write_and_lose(*arguments):
+        write_final_model(*arguments)
+        (tmp_path / lost).rename(tmp_path / "moved")
+
+    config = trainer.Config(out=tmp_path / "run", steps=2)
+    with monkeypatch.context() as patch, pytest.raises(TrainerError, match=said):
+        patch.setattr("trainer.run.run.write_final_model", write_and_lose)
+        trainer.train(toy.regression, config)
+    assert trainer.train(toy.regression, config).step == 2
 
 
 def test_a_scripts_own_assets_are_mended_and_its_edits_are_kept(tmp_path, capsys):

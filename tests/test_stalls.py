@@ -19,6 +19,8 @@ from toy import ToyConfig, regression
 import trainer
 from trainer import Config, Stopped, TrainerError
 from trainer.backends import watchdog
+from trainer.checkpoint.uploads import Uploads
+from trainer.data import workers
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +117,25 @@ def test_a_stalled_worker_shows_its_own_stack(tmp_path, capfd):
         toy.train(ToyConfig(out=tmp_path, workers=1, stall_timeout="3s"), with_a_transform_that(sleep))
     assert "in sleep\n" in capfd.readouterr().err.partition("the loader worker with pid")[2]
     assert not multiprocessing.active_children()
+
+
+def test_a_stall_while_the_workers_start_leaves_none_behind(tmp_path, monkeypatch):
+    """They ignore SIGTERM, so Python's exit would wait for them for ever."""
+    start = workers._Feed.start
+    monkeypatch.setattr(workers._Feed, "start", lambda feed, jobs: start(feed, (sleep() for _ in jobs)))
+    with pytest.raises(TrainerError, match="stalled in step 1") as kept:
+        toy.train(ToyConfig(out=tmp_path, workers=1, stall_timeout="2s"))
+    with suppress(KeyboardInterrupt), workers.starting_workers():
+        multiprocessing.Process(target=time.sleep, args=(60,), daemon=True).start()
+        raise KeyboardInterrupt
+    assert kept.value and not multiprocessing.active_children()
+
+
+def test_an_upload_that_stalls_beside_a_live_store_ends_the_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINER_LEASE_SECONDS", "1")
+    monkeypatch.setattr(Uploads, "_send_files", lambda *_: sleep())
+    with pytest.raises(TrainerError, match="waits for a checkpoint to be uploaded"):
+        toy.train(ToyConfig(out=tmp_path / "run", checkpoints=str(tmp_path / "store"), stall_timeout="3s"))
 
 
 def test_long_work_is_no_stall(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 
 THE_OTHERS = "the other processes"
 THE_DISK = "the disk"
+THE_STORE = "the store"
 A_CHECKPOINT = "a checkpoint to be written"
 
 signs = 0

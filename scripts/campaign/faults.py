@@ -102,7 +102,10 @@ def _fill_the_disk(scene: Scene, draw: random.Random) -> str:
 
 
 def _move_the_folder(scene: Scene, _: random.Random) -> str | None:
-    if not (scene.run / "config.json").exists():
+    """One that is moved before the job has locked it was moved between runs, and the job rightly begins a new one."""
+    from trainer.run.folder import RunFolder
+
+    if not (scene.run / "config.json").exists() or not RunFolder(scene.run).is_in_use():
         return None
     scene.run.rename(scene.moved)
     return "moved"

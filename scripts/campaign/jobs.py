@@ -35,8 +35,8 @@ JOBS = {
     "lm with --same-bits": Job("scripts/train.py", f"{_GPT} --data {{data}}/squares.jsonl", same_bits=True),
     "lm streamed": Job("scripts/train.py", f"{_GPT} --data {{data}}/shards --streaming"),
     "lm from a server": Job("scripts/train.py", f"{_GPT} --data {{server}}/shards/{{{{0..3}}}}.jsonl --streaming"),
-    # At 8 pixels the last BatchNorm would see two values, and rounding would decide which units are on.
-    "image": Job("scripts/train.py", "image --data {data}/pictures --width 6 --size 24"),
+    # On fewer pixels, or at the usual rate, a change of 1e-7 in the first weights moves this net's loss by 0.02.
+    "image": Job("scripts/train.py", "image --data {data}/pictures --width 6 --size 24 --lr 1e-3"),
     "tabular": Job("scripts/train.py", "tabular --data {data}/table.csv --label kind --width 8"),
     "finetune": Job("scripts/train.py", "finetune --model {data}/llama --data {data}/sums.jsonl --lora-dropout 0.1"),
     "classifier": Job("examples/classifier.py", "--val-rows 60"),

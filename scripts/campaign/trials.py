@@ -17,6 +17,8 @@ from campaign.servers import BUCKET
 
 _LAUNCHES = [Launch("DDP", 1), Launch("DDP", 1), Launch("DDP", 2), Launch("FSDP", 2)]
 _STALLS = ("hanging", "suspended", "failing")
+# Later, the workers are gone, and the small data has all been fetched.
+_FITTING_PHASES: dict[str | None, tuple[str, ...]] = {"workers": ("a step", "evaluation"), "server": ("start-up",)}
 _STALL_SECONDS = 3
 _FAULTS_A_TRIAL = 3
 
@@ -95,7 +97,7 @@ class Trial:
         draw, fault = self._draw, FAULTS[name]
         rank = draw.randrange(min(self._launch.processes, len(reference.calls)))
         phases = [phase for phase in PHASES if reference.calls[rank].get(phase)]
-        phase = draw.choice([own for own in phases if fault.needs != "workers" or own in ("a step", "evaluation")])
+        phase = draw.choice([own for own in phases if own in _FITTING_PHASES.get(fault.needs, phases)])
         # A later start has fewer steps left.
         reach = reference.calls[rank][phase] // (1 if phase in ("start-up", "export") else _FAULTS_A_TRIAL)
         return Plan(name, phase, 1 + int(draw.random() * reach), rank, draw.random())

@@ -35,7 +35,7 @@ class Connection:
 
     def call(self, url: str, attempt: Callable[[], T]) -> T:
         """Tries again until the store has failed for TRAINER_STORE_SECONDS. One that never answered gets less time."""
-        with progress.waiting_for(f"the store at {url}"):
+        with progress.waiting_for(f"{progress.THE_STORE} at {url}"):
             return self._call(url, attempt)
 
     def _call(self, url: str, attempt: Callable[[], T]) -> T:

@@ -18,7 +18,7 @@ from trainer import progress
 from trainer.data.lane import Cursor, Lane, Window, window_of
 from trainer.data.shipping import Shipped
 from trainer.data.stream import Shards
-from trainer.data.workers import release_signals, signals_held, start_worker
+from trainer.data.workers import release_signals, start_worker, starting_workers
 from trainer.errors import TrainerError
 
 _EXIT_WAIT_SECONDS = 10
@@ -131,12 +131,12 @@ class _Process:
     def __init__(self, lanes: list[Lane]) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.Process(target=_serve, args=(Shipped(lanes), theirs, os.getpid()), daemon=True)
-        with signals_held():
+        with starting_workers():
             self._process.start()
-        theirs.close()
-        progress.workers.add(self._process)
-        self.ahead = _Ahead(self._read, self._pipe.close)
-        atexit.register(self.end)  # before multiprocessing's own handler, whose SIGTERM the worker ignores
+            theirs.close()
+            progress.workers.add(self._process)
+            self.ahead = _Ahead(self._read, self._pipe.close)
+            atexit.register(self.end)  # before multiprocessing's own handler, whose SIGTERM the worker ignores
 
     def _read(self, key: int, cursor: Cursor) -> Window:
         try:

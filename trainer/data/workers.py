@@ -1,8 +1,10 @@
 """Runs loading jobs in order: here, or ahead of time in a DataLoader's persistent workers."""
 
 import faulthandler
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -77,7 +79,7 @@ class Workers:
 
     def _run_ahead(self, jobs: Iterator[tuple[Job, Any]]) -> Iterator[tuple[Loaded, Any]]:
         self._feed.start(jobs)
-        with signals_held(), warnings.catch_warnings():
+        with starting_workers(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             if self._loader is None:
                 self._loader = self._new_loader()
@@ -137,7 +139,7 @@ class _Feed:
     def start(self, jobs: Iterator[tuple[Job, Any]]) -> None:
         self._jobs = jobs
         self.tags: deque[Any] = deque()
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
 
     def __iter__(self) -> Iterator[Job]:
         # A stream's reading threads start in here. They, and the wait for the first windows, must not hold signals.
@@ -146,17 +148,25 @@ class _Feed:
             for job, tag in self._jobs:
                 self.tags.append(tag)
                 yield job
-        except Exception as error:
+        except (Exception, Interrupted) as error:
             self.error = error  # raised from in here, it would leave the loader half made and its workers running
 
 
 @contextmanager
-def signals_held() -> Iterator[None]:
-    """A new worker inherits the hold, and so cannot be ended by a stop signal before it has begun to ignore them."""
+def starting_workers() -> Iterator[None]:
+    """It holds the stop signals. A new worker inherits that, and so cannot be ended before it ignores them."""
+    earlier = set(multiprocessing.active_children())
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
+    except BaseException:
+        # Nothing else knows these yet, and at its exit Python would send them SIGTERM and wait for ever.
+        for worker in set(multiprocessing.active_children()) - earlier:
+            with suppress(RuntimeError):  # torch's word that a worker has died
+                worker.kill()
+                worker.join()
+        raise
     finally:
         release_signals()
 
@@ -173,6 +183,13 @@ def start_worker(parent: int, _index: int = 0) -> None:
     if STACK_SIGNAL:
         faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    sys.excepthook = _unless_the_trainer_hung_up
+
+
+def _unless_the_trainer_hung_up(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """multiprocessing prints a traceback if the trainer fails while it fetches a tensor, which hides the real cause."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, trace)
 
 
 def _die_with(parent: int) -> None:

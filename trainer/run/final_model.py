@@ -13,6 +13,7 @@ from trainer.checkpoint.export import (
     read_others,
     write_model,
 )
+from trainer.checkpoint.inventory import SUMMARY
 from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.places import Place
 from trainer.checkpoint.reader import Checkpoint
@@ -84,14 +85,22 @@ def load_final_model(opened: Opened, learners: Learners) -> Any:
             further[name].set_weights(state)
         elif name in learners.extras:
             learners.extras[name].load_state_dict(in_memory(state))
-    return opened.ranks.on_main(opened.folder.summary)
+    return _summary(opened)
+
+
+def _summary(opened: Opened) -> dict[str, Any]:
+    if (summary := opened.ranks.on_main(opened.folder.summary)) is None:
+        raise TrainerError(
+            f"{opened.folder.model / SUMMARY} is damaged or gone. Give the same command, which writes it anew"
+        )
+    return summary
 
 
 def result_of(opened: Opened, step: int) -> Result:
     folder, ranks = opened.folder, opened.ranks
     if opened.finished:
         say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give another --out")
-    summary: Any = ranks.on_main(folder.summary)
+    summary = _summary(opened)
     metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
     scores = f"  ({figures(summary['validation'], 'val/')})" if summary["validation"] else ""
     also = f" and in {opened.mirror.stored.model}" if opened.mirror else ""

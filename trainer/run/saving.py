@@ -23,6 +23,7 @@ from trainer.run.clock import Clock
 from trainer.run.folder import RunFolder
 from trainer.run.opening import Opened
 from trainer.run.state import RunState
+from trainer.signals import Interrupted
 from trainer.training.best import Best
 from trainer.training.watch import Watch
 
@@ -67,13 +68,13 @@ class Saver:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        """A checkpoint on its way is the best thing to leave behind, unless it waits for a dead rank."""
+        """A checkpoint on its way is the best thing to leave behind, unless it has stalled or waits for a dead rank."""
         left_on_purpose = error is None or isinstance(error, SystemExit | Stopped)
         if self.is_asked and left_on_purpose:
             self._writer.start(self._state.snapshot(), self._delivery())
         if error is None:
             self._writer.wait()
-        elif not isinstance(error, KeyboardInterrupt):
+        elif not isinstance(error, KeyboardInterrupt | Interrupted):
             with suppress(Exception):
                 self._writer.wait(60 if self._ranks.size > 1 else None)
                 if left_on_purpose:
