@@ -16,6 +16,7 @@ nav:
   - Overview: index.md
   - Getting started:
       - tutorial.md
+      - concepts.md
       - coming-from.md
       - project-photos.md
       - project-chat.md

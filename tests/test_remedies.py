@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -15,12 +16,26 @@ from trainer.cli.commands import command_line
 LM = "train lm --data a.txt --layers 1 --width 16 --context 8 --batch-size 4 --val-rows 4 --steps 2 --out run"
 ENDLESS = LM.replace("--steps 2 ", "")
 PATIENT = f"{ENDLESS} --lr 1e-30 --eval-every 1 --patience 1"
+TUNE = "train finetune --model ../model --data sums.jsonl --steps 1 --batch-size 2 --val-rows 2 --out run"
+IMAGE = "train image --data photos --steps 1 --batch-size 4 --width 6 --out run"
 TABLE = "train tabular --steps 2 --out run --label kind --data"
 
 
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("remedies")
+    samples.tiny_language_model(folder / "model")
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(home, monkeypatch):
+    monkeypatch.chdir(tempfile.mkdtemp(dir=home))
+    samples.sums_file(Path("sums.jsonl"))
+    samples.labelled_file(Path("classes.jsonl"))
+    samples.preferences_file(Path("pairs.jsonl"))
+    samples.image_folder(Path("photos"), each=4)
+    Path("splits").mkdir()
     samples.text_file(Path("a.txt"), 30)
     samples.text_file(Path("b.txt"), 20)
     good = '{"text": "one two three four five six"}\n' * 20
@@ -33,6 +48,13 @@ def files(tmp_path, monkeypatch):
         "na.csv": "x,kind\n1.5,NA\n" + "".join(f"{x},{kind}\n" for x, kind in rows),
         "bad.jsonl": good + "{oops\n" + good,
         "two.jsonl": '{"a": "one two three four five six", "b": "x"}\n' * 20,
+        "splits/test.jsonl": good,
+        "splits/validation.jsonl": good,
+        "odd.parquet": good,
+        "accents.txt": "ça et là, où il a été\n" * 30,
+        "named.jsonl": '{"q": "1+1", "r": "2"}\n' * 20,
+        "one.csv": "x,kind\n1,a\n",
+        "same.csv": "x,kind,other\n" + "".join(f"{x},a,{kind}\n" for x, kind in rows),
         "short.txt": "a few words, and then a few more of them",
     }
     for name, text in tables.items():
@@ -84,18 +106,102 @@ CASES = [
     (LM, "predict run a --checkpoint 7", r"Choose last, best, or (\d+)", r"--checkpoint \1"),
     (LM, "export run out --format onnx", r"Give (--format \w+)", r"\1"),
     (LM, "evaluate run/model", "Give --data", "--data b.txt"),
+    ("", f"{LM} --data splits", r"the splits (\w+).*with (--split)", r"\2 \1"),
+    ("", f"{LM} --data odd.parquet", "give its --format", "--format json"),
+    ("", f"{LM} --data accents.txt --encoding ascii", "--encoding names another", "--encoding utf-8"),
+    ("", f"{TABLE} same.csv", "Give another --label", "--label other"),
+    ("", f"{TABLE} stray.csv", r"(--categorical \S+)", r"\1"),
+    ("", f"{TABLE} na.csv", "or (--missing '')", r"\1"),
+    ("", f"{IMAGE} --size 4", r"at least (\d+)", r"--size \1"),
+    ("", f"{TUNE} --context 2", "Raise --context", "--context 64"),
+    ("", f"{TUNE} --data named.jsonl", "--prompt-column", "--prompt-column q --response-column r"),
+    ("", f"{TUNE} --lora-targets q_prj", r"Did you mean (\w+)", r"--lora-targets \1"),
+    (LM, "evaluate run --exact-match --data b.txt", "Give --answer-pattern", "--answer-pattern ' (.*)' --max-tokens 2"),
+    (LM, "predict run a --top-p 2", "between 0 and 1", "--top-p 0.5"),
+    (f"{LM} --checkpoints store", f"{LM} --checkpoints empty", "another --out", "--out other"),
+    (
+        f"{LM} && {LM} --out b --checkpoints store",
+        f"{LM} --checkpoints store",
+        "an empty --out",
+        "--out c --steps 3 --allow-change",
+    ),
+    (
+        f"{LM} && {LM} --out b --checkpoints store",
+        f"{LM} --checkpoints store",
+        "another --checkpoints",
+        "--checkpoints new --steps 3 --allow-change",
+    ),
+    (
+        f"{LM} --checkpoints own && {LM} --out b --checkpoints store",
+        f"{LM} --checkpoints store",
+        r"(--checkpoints \S+own)",
+        r"\1 --steps 3 --allow-change",
+    ),
+]
+# The same, where following the remedy takes other commands than the refused one.
+REWRITTEN = [
+    ("", f"{ENDLESS} --epochs 1 --streaming", "Give --steps", f"{LM} --streaming --data splits/test.jsonl"),
+    ("", f"{LM} --check --profile", "Give one of them", f"{LM} --replay 1"),
+    ("", f"{LM} --same-bits --compile", "Drop --compile", f"{LM} --same-bits"),
+    ("", f"{TUNE} --method full --lora-dropout 0.1", "Drop them", f"{TUNE} --method full"),
+    ("", f"{TUNE} --method full --quantize nf4", "Drop one of them", f"{TUNE} --method full"),
+    (LM, f"{LM} --init-from run --out new --tokenizer byte", "Drop --tokenizer", f"{LM} --init-from run --out new"),
+    (LM, "predict run ç", "train with (--tokenizer byte)", rf"{LM} --out new \1 && predict new ç --max-tokens 1"),
+    (
+        LM,
+        f"{LM} --data accents.txt --init-from run --out new",
+        "--tokenizer byte",
+        f"{LM} --tokenizer byte --out b && {LM} --data accents.txt --init-from b --out new",
+    ),
+    (
+        TUNE,
+        f"{TUNE} --model run --out new",
+        "give (--init-from run) in place of --model",
+        TUNE.replace("--model ../model", r"\1") + " --out new",
+    ),
+    (
+        TUNE,
+        f"{TUNE} --model run --out new",
+        "`trainer (export run DIR --merge)`",
+        rf"\1 && {TUNE} --model DIR --out new",
+    ),
+    (
+        TUNE,
+        f"{TUNE} --objective classify --data classes.jsonl --init-from run --out new",
+        "adding --merge",
+        f"export run DIR --merge && {TUNE} --objective classify --data classes.jsonl --model DIR --out new",
+    ),
+    (
+        TUNE,
+        f"{TUNE} --objective dpo --data pairs.jsonl",
+        "another --out",
+        f"{TUNE} --objective dpo --data pairs.jsonl --out new",
+    ),
+    (f"{LM} && export run DIR", "export run DIR", "new|empty", "export run OTHER"),
 ]
 
 
-@pytest.mark.parametrize(("before", "refused", "remedy", "added"), CASES, ids=[case[1][-40:] for case in CASES])
-def test_following_it_works(before, refused, remedy, added, capsys, monkeypatch):
-    if before:
-        cli(*shlex.split(before))
+ALL = [(before, refused, remedy, f"{refused} {added}") for before, refused, remedy, added in CASES] + REWRITTEN
+
+
+def give(commands):
+    for command in filter(None, commands.split(" && ")):
+        cli(*shlex.split(command))
+
+
+@pytest.mark.parametrize(("before", "refused", "remedy", "followed"), ALL, ids=[case[1][-40:] for case in ALL])
+def test_following_it_works(before, refused, remedy, followed, capsys, monkeypatch):
+    give(before)
     said = refusal(refused, capsys, monkeypatch).strip()
     found = re.search(remedy, said)
     assert found, said
-    cli(*shlex.split(f"{refused} {found.expand(added)}"))
+    give(found.expand(followed))
     assert "already finished" not in capsys.readouterr().out or remedy == "the run's own flags and files"
+
+
+def test_a_misspelt_lora_target_beside_a_sound_one_is_named(capsys):
+    give(f"{TUNE} --lora-targets q_prj v_proj")
+    assert re.search("warning: --lora-targets names q_prj, .* Did you mean q_proj", capsys.readouterr().err)
 
 
 def test_every_extra_that_a_message_names_exists():

@@ -84,9 +84,10 @@ class Mirror:
     def _refuse_another_run(self, theirs: dict[str, object]) -> None:
         local = self._local
         if local.has_progress() and (local.record() or {}).get("id") != theirs.get("id"):
+            own = f"--checkpoints {url}" if (url := local.store_url()) else "another --checkpoints"
             raise InputError(
                 f"{local.path} and {self.root} hold different runs. Nothing was changed. Give an empty --out to go on "
-                "with the stored one, or another --checkpoints"
+                f"with the stored one, or {own} for the folder's"
             )
         here, there = (max(list_checkpoints(run.checkpoints), default=0) for run in (local, self.stored))
         if here > there:

@@ -1,6 +1,7 @@
 """The pretrained model, pinned to one revision, with or without an adapter."""
 
 import os
+import re
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import replace
@@ -12,7 +13,8 @@ import torch
 from trainer.backends import deferred
 from trainer.backends.deferred_models import make_whole
 from trainer.checkpoint.adapter import ADAPTER_CONFIG
-from trainer.errors import InputError
+from trainer.errors import InputError, suggestion
+from trainer.messages import listing, warn
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.quantized import dequantize, quantize
 from trainer.recipes.pretrained import from_pretrained, peft, transformers
@@ -109,10 +111,28 @@ def assembled(config: FinetuneConfig, make: Callable[[], Any], for_training: boo
     return model
 
 
+def _name_missing_targets(base: Any, config: FinetuneConfig) -> None:
+    """peft passes over a name that matches nothing, as long as another one matches."""
+    modules = dict(base.named_modules())
+    missing = [target for target in config.lora_targets if not any(f".{own}".endswith(f".{target}") for own in modules)]
+    if not missing:
+        return
+    linear = (name for name, module in modules.items() if re.search("Linear|Conv1D", type(module).__name__))
+    names = list(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+    text = (
+        f"--lora-targets names {listing(missing)}, which {config.model} lacks.{suggestion(missing[0], names)} "
+        f"Its linear layers are {listing(names, 12)}"
+    )
+    if len(missing) == len(config.lora_targets):
+        raise InputError(text)
+    warn(text)
+
+
 def adapted(base: Any, config: FinetuneConfig, new_modules: Collection[str] = ()) -> Any:
     """`new_modules` have no pretrained weights, so they are trained whole and saved with the adapter."""
     if config.method == "full":
         return base.train()
+    _name_missing_targets(base, config)
     settings = peft().LoraConfig(
         task_type="SEQ_CLS" if config.objective == "classify" else "CAUSAL_LM",
         r=config.lora_rank,
