@@ -2,9 +2,12 @@
 
 import errno
 import os
+import resource
 import signal
 import sys
+import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -116,6 +119,24 @@ def test_running_out_of_memory_advises_a_smaller_micro_batch(tmp_path):
     with pytest.raises(TrainerError, match=r"out of memory.*--micro-batch-size 6"):
         toy.train(ToyConfig(out=tmp_path), build)
     assert checkpoints(tmp_path) == [5]
+
+
+def fill_shared_memory():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize(
+    ("extra", "said"), [(fill_shared_memory, "cannot get shared memory"), (threading.Lock, "cannot send its batch")]
+)
+def test_a_batch_that_a_worker_cannot_send_is_named(extra, said, tmp_path):
+    def collate(rows):
+        own = extra() if torch.utils.data.get_worker_info() else None
+        return torch.stack([row[0] for row in rows]), torch.stack([row[1] for row in rows]), own
+
+    task = partial(toy.regression, collate=collate, loss=lambda model, batch: {"loss": model(batch[0]).sum()})
+    with pytest.raises(TrainerError, match=f"{said}.*--workers"):
+        trainer.train(task(), trainer.Config(out=tmp_path, steps=2, workers=1))
+    assert trainer.train(task(), trainer.Config(out=tmp_path, steps=2, workers=0)).step == 2
 
 
 def test_a_dead_worker_is_named(tmp_path):

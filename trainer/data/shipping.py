@@ -1,11 +1,14 @@
-"""Hands a task's data and functions to workers that are spawned, as on macOS, on Windows and from Python 3.14 on."""
+"""Hands a task's data and functions to workers, and their batches back.
+
+Workers need a copy only where they are spawned, as on macOS, on Windows and from Python 3.14 on.
+"""
 
 import io
 import multiprocessing
 import pickle
 import sys
 from collections import ChainMap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import FunctionType
@@ -40,6 +43,23 @@ class Shipped:
 
 def _receive(data: bytes) -> Shipped:
     return Shipped(pickle.loads(data))  # from the parent process, as all that a worker gets
+
+
+class Parcel:
+    """A worker's result, packed at once. The queue's own thread would drop one that it cannot pack, for good."""
+
+    def __init__(self, loaded: Any) -> None:
+        try:
+            self._data = bytes(ForkingPickler.dumps(loaded))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            refusal = InputError(
+                f"a loader worker cannot send its batch ({error}). Let `collate` return tensors and plain containers, "
+                "or add --workers 0"
+            )
+            self._data = pickle.dumps(replace(loaded, batches=[], error=refusal))
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self._data,)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -25,7 +25,7 @@ from trainer.config import Config
 from trainer.data.examples import Examples, Job, Loaded
 from trainer.data.mapped import require_intact_mappings
 from trainer.data.placement import map_tensors
-from trainer.data.shipping import Shipped, obstacle
+from trainer.data.shipping import Parcel, Shipped, obstacle
 from trainer.errors import InputError
 from trainer.messages import say
 from trainer.seeding import borrowed_globals
@@ -111,7 +111,7 @@ class Workers:
             batch_size=None,
             sampler=self._feed,
             num_workers=self._count,
-            collate_fn=_as_it_is,
+            collate_fn=Parcel,
             pin_memory=self._pin_memory,
             persistent_workers=True,
             worker_init_fn=partial(start_worker, os.getpid()),
@@ -127,10 +127,6 @@ class Workers:
                 worker.kill()
                 worker.join()
         self._loader = None
-
-
-def _as_it_is(loaded: Any) -> Any:
-    return loaded
 
 
 class _Feed:

@@ -39,6 +39,11 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
         place = error.filename or config.out
         return TrainerError(f"cannot write {place}: {error.strerror}. {_SAFE}; mend the disk and give the same command")
     runtime = isinstance(error, RuntimeError)
+    if runtime and (shared := re.search(r"unable to .*</torch_.*: (.*?) \(\d+\)", text)):
+        return TrainerError(
+            f"cannot get shared memory for the data: {shared[1]}. {_SAFE}. Make room in /dev/shm, which in a container "
+            "takes its --shm-size, or go on with fewer --workers"
+        )
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or (runtime and re.search(r"t allocate memory", text)):
         micro = config.micro_batch_size or config.batch_size
         smaller = max((size for size in range(1, micro) if micro % size == 0), default=None)
