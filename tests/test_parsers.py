@@ -101,6 +101,17 @@ def test_binary_files(name):
     searching(given(spoilt(sound_files()[name]))(lambda content: read_all(name, content)))()
 
 
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [(b"\2\0\0\0\3\0\0\0", b"\0\0\0\x7f\3\0\0\0"), (b'{"info"', b'{\0info"'), (b'["a", "b"]', b"1234567890")],
+    ids=["offsets", "notes", "class names"],
+)
+def test_a_damaged_arrow_file_is_named(sound, damaged, tmp_path):
+    (tmp_path / "a.arrow").write_bytes(sound_files()["a.arrow"].replace(sound, damaged))
+    with pytest.raises(InputError, match="not a sound Arrow file"):
+        list(trainer.source(tmp_path / "a.arrow"))
+
+
 @searching
 @given(CELLS)
 def test_numbers_dates_and_durations(text):

@@ -8,10 +8,9 @@ from typing import Any
 
 THE_OTHERS = "the other processes"
 THE_DISK = "the disk"
-THE_STORE = "the store"
 A_CHECKPOINT = "a checkpoint to be written"
 
-signs = 0
+signs = pleas = 0
 workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 """The processes that load data for this one."""
 _waits: dict[int, str] = {}
@@ -20,6 +19,12 @@ _waits: dict[int, str] = {}
 def made() -> None:
     global signs
     signs += 1
+
+
+def ask_for_patience() -> None:
+    """The work may well be getting on unseen. A stop then waits for it, but the stall timeout still runs."""
+    global pleas
+    pleas += 1
 
 
 @contextmanager

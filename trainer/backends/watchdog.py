@@ -66,7 +66,7 @@ class Watchdog:
         self._activity, self._pulse = stall_report.Activity(), None
         if dist.is_initialized() and dist.get_world_size() > 1:
             self._pulse = Pulse(min(2, self._timeout / 8), self._status)
-        self._signs = progress.signs
+        self._signs, self._pleas = progress.signs, progress.pleas
         # Seconds are counted in ticks, so that a job which was suspended as a whole has not stalled.
         self._without_a_sign = self._without_progress = self._idle = self._longest_idle = 0.0
         self._notices = 0
@@ -113,8 +113,8 @@ class Watchdog:
             self._activity.forget()
         elif self._activity.is_busy():
             signs = {"activity"} if self._watched.should_be_short() else {"progress"}
-        elif _is_flushing():
-            signs = {"activity"}
+        elif _is_flushing() or self._pleas != progress.pleas:
+            signs, self._pleas = {"activity"}, progress.pleas
         signs = self._pulse.exchange(signs) if self._pulse else signs
         if signs and self._watched.should_be_short():
             self._longest_idle = max(self._longest_idle, self._idle)

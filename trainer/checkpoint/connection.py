@@ -3,6 +3,7 @@
 import errno
 import math
 import re
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ from typing import Any, TypeVar
 from trainer import progress
 from trainer.errors import InputError, TrainerError, number_from_env
 from trainer.messages import warn
-from trainer.signals import on_the_main_thread
 
+RENEWING_THREAD = "lease"
 T = TypeVar("T")
 _FIRST_PATIENCE_SECONDS, _LONGEST_WAIT_SECONDS = 15, 10
 
@@ -35,7 +36,7 @@ class Connection:
 
     def call(self, url: str, attempt: Callable[[], T]) -> T:
         """Tries again until the store has failed for TRAINER_STORE_SECONDS. One that never answered gets less time."""
-        with progress.waiting_for(f"{progress.THE_STORE} at {url}"):
+        with progress.waiting_for(f"the store at {url}"):
             return self._call(url, attempt)
 
     def _call(self, url: str, attempt: Callable[[], T]) -> T:
@@ -44,7 +45,7 @@ class Connection:
             try:
                 result = attempt()
                 self.has_answered, self.answered_at = True, time.monotonic()
-                if on_the_main_thread():  # a lease is renewed also while the run stands still
+                if threading.current_thread().name != RENEWING_THREAD:  # it goes on while the run stands still
                     progress.made()
                 return result
             except (FileNotFoundError, FileExistsError):

@@ -9,6 +9,7 @@ import time
 import uuid
 from contextlib import suppress
 
+from trainer.checkpoint.connection import RENEWING_THREAD
 from trainer.checkpoint.places import RemotePath
 from trainer.errors import TrainerError, number_from_env
 
@@ -58,7 +59,7 @@ class Lease:
         while not self._take():
             if time.monotonic() >= deadline:
                 return False
-        self._renewing = threading.Thread(target=self._renew, name="lease", daemon=True)
+        self._renewing = threading.Thread(target=self._renew, name=RENEWING_THREAD, daemon=True)
         self._renewing.start()
         return True
 

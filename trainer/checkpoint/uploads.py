@@ -52,8 +52,7 @@ class Uploads(Store):
         shutil.rmtree(drafts, ignore_errors=True)
         if not ranks.is_main:  # this machine may have a disk of its own
             drafts.parent.mkdir(parents=True, exist_ok=True)
-        self._thread = threading.Thread(target=self._take_turns, name="upload", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._take_turns, name="upload", daemon=True).start()
 
     def new_draft(self, name: str) -> Path:
         for folder in (self.drafts, self.drafts / name):
@@ -127,14 +126,9 @@ class Uploads(Store):
                     break
                 if waited == 5:
                     say(f"waiting for {self._waiting[-1].delivery.name} to reach {self.root}")
-                if self._is_sending():
-                    progress.made()
+                if time.monotonic() - self.root.connection.answered_at < 2:  # as to the lease, beside a slow upload
+                    progress.ask_for_patience()
         self.raise_if_failed()
-
-    def _is_sending(self) -> bool:
-        """A large file shows no sign until it has arrived. Meanwhile a live store answers the lease's requests."""
-        is_in_a_request = progress.waits().get(self._thread.ident or 0, "").startswith(progress.THE_STORE)
-        return is_in_a_request and time.monotonic() - self.root.connection.answered_at < 2
 
     def raise_if_failed(self) -> None:
         self._lease.raise_if_lost()

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
+import msgspec
+
 from trainer.errors import BadRecord, InputError
 from trainer.sources import limits
 from trainer.sources.arrow_headers import first_row_above
@@ -27,7 +29,7 @@ def _arrow_errors(file: File, kind: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, msgspec.DecodeError) as error:
         raise InputError(
             f"{file} is not a sound {kind} file: {error}. Get a whole copy, or give its --format"
         ) from error
@@ -39,7 +41,10 @@ def _parquet(file: File) -> Iterator[Any]:
 
     with _arrow_errors(file, "Parquet"), file.open(buffer_bytes=1 << 12) as content:
         # Page by page, so that a huge row group is no burden.
-        yield pq.ParquetFile(content, metadata=_footer(file, file.version), buffer_size=1 << 20, pre_buffer=False)
+        footer = _footer(file, file.version)
+        yield pq.ParquetFile(
+            content, metadata=footer, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
 
 
 @lru_cache(maxsize=16)
@@ -74,10 +79,24 @@ def _too_large(file: File, first: int) -> InputError:
     return InputError(f"{file}: the rows from {first + 1} on exceed {limits.TOO_LARGE} each. Split them")
 
 
+class _Info(msgspec.Struct):
+    features: dict[str, Any] | None = None
+
+
+class _Notes(msgspec.Struct):
+    info: _Info = msgspec.field(default_factory=_Info)
+
+
 def features_in(schema: Any) -> dict[str, dict[str, Any]]:
     """What `datasets` notes in the schema about each column, such as its class names, or that it holds images."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return {column: kind for column, kind in features.items() if isinstance(kind, dict)}
+    notes = msgspec.json.decode((schema.metadata or {}).get(b"huggingface", b"{}"), type=_Notes)
+    return {column: kind for column, kind in (notes.info.features or {}).items() if isinstance(kind, dict)}
+
+
+def _checked(schema: Any) -> Any:
+    """Damaged notes would else fail only where they are used."""
+    msgspec.convert([kind.get("names") for kind in features_in(schema).values()], list[list[Any] | None])
+    return schema
 
 
 @dataclass(frozen=True)
@@ -95,7 +114,7 @@ class RowGroup:
 
     def schema(self) -> Any:
         with _parquet(self.file) as parquet:
-            return parquet.schema_arrow
+            return _checked(parquet.schema_arrow)
 
 
 def _largest_dictionary(group: Any) -> int:
@@ -124,6 +143,12 @@ def row_groups(file: File) -> list[RowGroup]:
     return units
 
 
+def _validated(batch: Any) -> Any:
+    """pyarrow trusts the offsets in a file, and would crash on damaged ones."""
+    batch.validate(full=True)
+    return batch
+
+
 @dataclass(frozen=True)
 class ArrowFile:
     file: File
@@ -142,7 +167,7 @@ class ArrowFile:
             batches = (
                 map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
             )
-            yield from _numbered(batches, self.file, 0, start)
+            yield from _numbered(map(_validated, batches), self.file, 0, start)
 
     def _refuse_large_rows(self) -> None:
         """pyarrow unpacks a batch whole. On a server, looking ahead would take a request for each."""
@@ -153,7 +178,7 @@ class ArrowFile:
 
     def schema(self) -> Any:
         with self._reader() as reader:
-            return reader.schema
+            return _checked(reader.schema)
 
 
 class _Header(tarfile.TarInfo):

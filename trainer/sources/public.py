@@ -89,8 +89,14 @@ def _features(opened: Source, classes: list[str]) -> Any:
         return datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=classes))
     if not opened.schema or not (opened.class_names or _image_columns(opened)):
         return None
-    features = datasets.Features.from_arrow_schema(opened.schema)
-    features.update({name: datasets.ClassLabel(names=names) for name, names in opened.class_names.items()})
+    try:
+        features = datasets.Features.from_arrow_schema(opened.schema)
+        features.update({name: datasets.ClassLabel(names=names) for name, names in opened.class_names.items()})
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"`datasets` cannot read the columns' features in {opened.name} ({error}). If a newer release wrote the "
+            "file, upgrade it; else get a sound copy"
+        ) from error
     return features
 
 
