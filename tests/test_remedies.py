@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 from importlib import metadata
@@ -73,6 +74,8 @@ def refusal(words, capsys, monkeypatch):
 # What ran before, the command that is refused, its remedy, and what is added to follow it. \1 is from the message.
 CASES = [
     ("", f"{LM} --micro-batch-size 3", r"(--batch-size \d+) would work", r"\1"),
+    ("", f"{LM} --micro-batch-size 3", r"so would (--micro-batch-size 2)$", r"\1"),
+    ("", f"{LM} --grad-accum 3", r"so would (--grad-accum 2)$", r"\1"),
     ("", f"{LM} --heads 3", r"multiple of (\d+)", r"--width \1"),
     ("", f"{LM} --warmup 3", "Lower it", "--warmup 2"),
     ("", f"{LM} --time-limit soon", r"Write it as .* or (\S+)", r"--time-limit \1"),
@@ -146,7 +149,7 @@ REWRITTEN = [
     ("", f"{TUNE} --method full --lora-dropout 0.1", "Drop them", f"{TUNE} --method full"),
     ("", f"{TUNE} --method full --quantize nf4", "Drop one of them", f"{TUNE} --method full"),
     (LM, f"{LM} --init-from run --out new --tokenizer byte", "Drop --tokenizer", f"{LM} --init-from run --out new"),
-    (LM, "predict run ç", "train with (--tokenizer byte)", rf"{LM} --out new \1 && predict new ç --max-tokens 1"),
+    (LM, "predict run ç", "again with (--tokenizer byte)", rf"{LM} --out new \1 && predict new ç --max-tokens 1"),
     (
         LM,
         f"{LM} --data accents.txt --init-from run --out new",
@@ -177,6 +180,21 @@ REWRITTEN = [
         "another --out",
         f"{TUNE} --objective dpo --data pairs.jsonl --out new",
     ),
+    (
+        TUNE,
+        f"{TUNE} --method full --init-from run --out new",
+        "adding --merge",
+        f"export run DIR --merge && {TUNE} --method full --model DIR --out new",
+    ),
+    (
+        f"{LM} --checkpoints store",
+        f"{LM} --checkpoints store --out b --seed 1",
+        "another --out and another --checkpoints",
+        f"{LM} --checkpoints new --out c --seed 1",
+    ),
+    (f"{TABLE} t.csv", "predict run stray.csv", "as the decimal mark. Mend the input[^-]*$", "predict run t.csv"),
+    (LM, "evaluate run --data bad.jsonl", "line 21: .*Mend the input[^-]*$", "evaluate run --data splits/test.jsonl"),
+    (TUNE, "evaluate run --data pairs.jsonl", "Give rows with one answer$", "evaluate run --data sums.jsonl"),
     (f"{LM} && export run DIR", "export run DIR", "new|empty", "export run OTHER"),
 ]
 
@@ -202,6 +220,24 @@ def test_following_it_works(before, refused, remedy, followed, capsys, monkeypat
 def test_a_misspelt_lora_target_beside_a_sound_one_is_named(capsys):
     give(f"{TUNE} --lora-targets q_prj v_proj")
     assert re.search("warning: --lora-targets names q_prj, .* Did you mean q_proj", capsys.readouterr().err)
+
+
+def test_an_adapter_without_its_base_or_its_reference_is_named(capsys, monkeypatch):
+    shutil.copytree("../model", "base")
+    preferring = f"{TUNE} --model base --objective dpo --data pairs.jsonl --init-from run --out dpo"
+    give(f"{TUNE} --model base && {preferring}")
+    Path("dpo/model/reference/adapter.safetensors").unlink()
+    assert "give that run's command again" in refusal("evaluate dpo", capsys, monkeypatch)
+    give(f"{preferring} && evaluate dpo")
+    Path("base").rename("moved")
+    assert "Put it or a link to it there" in refusal("predict run a", capsys, monkeypatch)
+    Path("base").symlink_to("moved")
+    give("predict run a --max-tokens 1")
+
+
+def test_a_mistyped_file_is_not_classified_without_a_word(capsys):
+    give(f"{TUNE} --objective classify --data classes.jsonl && predict run clases.jsonl")
+    assert "warning: there is no file clases.jsonl" in capsys.readouterr().err
 
 
 def test_every_extra_that_a_message_names_exists():

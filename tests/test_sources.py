@@ -376,3 +376,9 @@ def test_a_source_decodes_images_and_numbers_classes_alike_in_every_split(stream
         assert (row["width"], row["label"], dataset.features["label"].names) == (16, 2, ["blue", "green", "red"])
     with pytest.raises(InputError, match=r"1.png: it is not an image"):
         list(trainer.source(tmp_path / "folder", split="val", streaming=streaming))
+
+
+def test_a_row_about_a_sum_is_data_and_a_subtotal_is_warned_of(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("word,kind\nrun,verb\nSubtotal,1\nred,adjective\nsum,noun\n")
+    assert [row["word"] for row in trainer.source(tmp_path / "a.csv")] == ["run", "Subtotal", "red", "sum"]
+    assert "line 3 looks like a subtotal" in capsys.readouterr().err

@@ -57,6 +57,7 @@ SAVED = {
     "titles and empty rows": lambda p: table_file(
         p, [["Survey", "", "", ""], ["On:", "1 May"], [], HEADER, [""] * 4, *BODY, []]
     ),
+    "totals and a note": lambda p: table_file(p, [*ROWS, ["Total", "", "12345", ""], ["Source: us", "", "", ""]]),
     "totals row": lambda p: table_file(p, [*ROWS, ["Total", "", "12345", ""]]),
     "repeated header": lambda p: table_file(p, [*ROWS[:20], HEADER, *ROWS[20:]]),
     "trailing commas": lambda p: table_file(p, [HEADER, *([*row, ""] for row in BODY)]),

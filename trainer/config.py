@@ -185,9 +185,14 @@ class Config:
             factors.append(f"{processes} processes")
         unit = math.prod(given.values()) * processes
         works = unit if len(given) == 2 else math.ceil(self.batch_size / unit) * unit
+        offers = [f"--batch-size {works} would work"]
+        if self.batch_size % processes == 0 and given:  # this leaves the run as it is
+            name, share = next(iter(given)), self.batch_size // processes
+            fitting = max(size for size in range(1, min(given[name], share) + 1) if share % size == 0)
+            offers.append(f"and so would {flag(name)} {fitting}{' without --grad-accum' if len(given) == 2 else ''}")
         return InputError(
             f"--batch-size {self.batch_size} does not divide into {' × '.join(factors)}. It is the global batch, "
-            f"micro-batch × accumulation × processes: --batch-size {works} would work"
+            f"micro-batch × accumulation × processes: {', '.join(offers)}"
         )
 
     def _resolved(self, accumulation: int, processes: int, rows: int | None) -> Self:

@@ -21,6 +21,16 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return _find(model, composite=True) or _find(model, composite=False)
 
 
+def repeated_sequences(model: nn.Module) -> list[nn.Module]:
+    """Blocks that are written as bare nn.Sequentials. They have no class of their own for FSDP to go by."""
+    own = [
+        child for child in model.children() if type(child) is nn.Sequential and any(True for _ in child.parameters())
+    ]
+    if isinstance(model, _CONTAINERS) and len(own) > 1:
+        return list(dict.fromkeys(own))
+    return list(dict.fromkeys(block for child in model.children() for block in repeated_sequences(child)))
+
+
 def _find(module: nn.Module, composite: bool) -> list[nn.Module]:
     def eligible(child: nn.Module) -> bool:
         has_parts = next(child.children(), None) is not None

@@ -31,9 +31,10 @@ from trainer.backends.stored import Stored
 from trainer.backends.tuning import is_compiled
 from trainer.config import Config
 from trainer.errors import InputError
-from trainer.messages import say
+from trainer.messages import say, warn
 
 # Of the free memory, the most that a model's whole weights may take during an evaluation.
+_WORTH_SEVERAL_UNITS = 10_000_000
 _GATHERED_SHARE = 1 / 3
 
 
@@ -85,6 +86,11 @@ class FSDPBackend(Backend):
                 "contain. Take the setting out, and the repeated blocks are found for you"
             )
         self._unit_classes = sorted(named & known) or _block_classes(self.model)
+        if not self._unit_classes and sum(p.numel() for p in self.parameters.values()) >= _WORTH_SEVERAL_UNITS:
+            warn(
+                f"FSDP found no repeated blocks in {type(self.model).__name__}, so each step gathers all its weights "
+                "at once. Give the blocks a class other than nn.Sequential, and keep them in an nn.ModuleList"
+            )
         if (policy := plugin.mixed_precision_policy) is not None:
             plugin.mixed_precision_policy = MixedPrecisionPolicy(policy.param_dtype, reduce_dtype=torch.float32)
         # A compiled root would trace FSDP's hooks; compiled blocks stay between them.

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DeepSpeedOptimizerWrapper, extract_model_from_parallel
+from accelerate.utils import extract_model_from_parallel
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from torch import Tensor, nn
 from torch.optim import Optimizer
 

@@ -18,6 +18,7 @@ from trainer.backends.blocks import (
     recomputing,
     refuse_sparse,
     repeated_blocks,
+    repeated_sequences,
     with_fp32_weights,
 )
 from trainer.backends.buckets import GradientBuckets
@@ -62,9 +63,9 @@ class Backend:
         device, precision = self.accelerator.device, self.accelerator.mixed_precision
         self._patches.enter_context(recurrent.adapted(self.model, device, precision))
         if config.activation_checkpointing or self._launcher_recomputes():
-            if not (blocks := repeated_blocks(self.model)) and is_first:
+            if not (blocks := repeated_blocks(self.model) or repeated_sequences(self.model)) and is_first:
                 raise InputError(
-                    "--activation-checkpointing found no repeated blocks. Keep the model's layers in an "
+                    "--activation-checkpointing found no repeated blocks. Keep two or more blocks of one class in an "
                     "nn.ModuleList or nn.Sequential, or drop the flag"
                 )
             for block in blocks:

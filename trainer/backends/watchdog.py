@@ -138,7 +138,9 @@ class Watchdog:
             self._give_notice()
 
     def _status(self) -> stall_report.Status:
-        return stall_report.own_status(self._watched.usual_wait())
+        status = stall_report.own_status(self._watched.usual_wait())
+        self._activity.forget()  # reading the stacks' source files is no progress
+        return status
 
     def _report(self, occasion: str) -> tuple[str, str] | None:
         """A sentence and the stacks; None if another rank tells."""

@@ -19,6 +19,7 @@ MODEL_REMEDY = "If it is a run's model/, give that run's command again, which wr
 LONGEST_HEADER = 100_000_000  # the limit of the safetensors format
 Inventory = dict[str, Any]
 _TEXTS = (".json", ".txt", ".jinja")
+_NEEDED = ("recipe.json", "reference/adapter.safetensors")
 _BLOCK_BYTES = 16 << 20
 
 
@@ -66,7 +67,7 @@ def model_flaws(model: Place, reads_the_weights: bool, rank: int = 0, ranks: int
     names = sorted((name for name in files if ".." not in name and not Path(name).is_absolute()), key=_is_weights)
     for name in names[rank::ranks]:
         if not (path := model / name).is_file():
-            yield Flaw(f"{name} is missing", (_is_weights(name) and "/" not in name) or name == "recipe.json")
+            yield Flaw(f"{name} is missing", (_is_weights(name) and "/" not in name) or name in _NEEDED)
         elif _is_weights(name):
             if damage := _tensor_damage(path, reads_the_weights):
                 yield Flaw(f"{name} {damage}", True)

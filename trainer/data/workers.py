@@ -29,7 +29,7 @@ from trainer.data.shipping import Parcel, Shipped, obstacle
 from trainer.errors import InputError
 from trainer.messages import say
 from trainer.seeding import borrowed_globals
-from trainer.signals import STOP_SIGNALS, Interrupted
+from trainer.signals import STOP_SIGNALS, Interrupted, on_the_main_thread
 
 
 def worker_count(examples: Examples, data: Any, config: Config, device: torch.device) -> int:
@@ -155,7 +155,8 @@ def starting_workers() -> Iterator[None]:
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        yield
+        with _deaths_unannounced():
+            yield
     except BaseException:
         # Nothing else knows these yet, and at its exit Python would send them SIGTERM and wait for ever.
         for worker in set(multiprocessing.active_children()) - earlier:
@@ -165,6 +166,19 @@ def starting_workers() -> Iterator[None]:
         raise
     finally:
         release_signals()
+
+
+@contextmanager
+def _deaths_unannounced() -> Iterator[None]:
+    """torch's handler raises at any line, and inside a fork that leaves locks held. Its loader also polls for deaths."""
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") and on_the_main_thread() else None
+    if is_torchs := getattr(handler, "__module__", "").startswith("torch."):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        if is_torchs:
+            signal.signal(signal.SIGCHLD, handler)
 
 
 def release_signals() -> None:

@@ -33,6 +33,7 @@ from trainer.messages import warn
 from trainer.predict.exact_match import ExactMatch, compiled, exchange_in
 from trainer.predict.export.card import summary_of
 from trainer.predict.export.writing import Exported, write_export
+from trainer.predict.remedies import remedies_after_training
 from trainer.predict.scores import scores_of
 from trainer.recipes import CONFIGS, recipe_module
 from trainer.recipes.predictor import PROMPTS_AT_ONCE, Generating, Predictor
@@ -168,6 +169,7 @@ class Trained:
         """The recipe's model with these weights, in eval mode."""
         return self._predictor.model
 
+    @remedies_after_training()
     def predict(
         self, *inputs: Any, encoding: str | None = None, separator: str | None = None, **sampling: Any
     ) -> list[dict[str, Any]]:
@@ -178,6 +180,7 @@ class Trained:
         with torch.inference_mode():
             return list(predictor.predict(inputs, config, options))
 
+    @remedies_after_training()
     def evaluate(
         self,
         data: str | os.PathLike[str] | None = None,

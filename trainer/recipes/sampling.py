@@ -21,10 +21,15 @@ class Sampling:
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.max_tokens < 1 or not self.temperature >= 0 or (self.top_k is not None and self.top_k < 1):
-            raise InputError("--max-tokens and --top-k must be at least 1, and --temperature at least 0")
-        if not 0 <= self.top_p <= 1 or not -(1 << 63) <= self.seed < 1 << 64:
-            raise InputError("--top-p must be between 0 and 1, and --seed fit into 64 bits")
+        rules = {
+            "--max-tokens must be at least 1": self.max_tokens >= 1,
+            "--temperature must be at least 0": self.temperature >= 0,
+            "--top-k must be at least 1": self.top_k is None or self.top_k >= 1,
+            "--top-p must be between 0 and 1": 0 <= self.top_p <= 1,
+            "--seed must fit into 64 bits": -(1 << 63) <= self.seed < 1 << 64,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise InputError(", and ".join(broken))
 
 
 @dataclass

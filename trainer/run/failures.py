@@ -14,7 +14,7 @@ from trainer.errors import InputError, NotDeterministic, Stopped, TrainerError
 from trainer.signals import Interrupted
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
-_SAFE = "The last checkpoint is sound"
+_SAFE = "No checkpoint was harmed"
 _COPY_FIRST = "For a weight average, use --ema, or copy the model before accelerator.prepare and prepare the copy too"
 
 
@@ -45,13 +45,7 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
             "takes its --shm-size, or go on with fewer --workers"
         )
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or (runtime and re.search(r"t allocate memory", text)):
-        micro = config.micro_batch_size or config.batch_size
-        smaller = max((size for size in range(1, micro) if micro % size == 0), default=None)
-        advice = f"--micro-batch-size {smaller}, which leaves the global batch as it is, or " if smaller else ""
-        return TrainerError(
-            f"out of memory ({first_line[:200]}). {_SAFE}. Go on with {advice}--activation-checkpointing, "
-            "or shard the model with accelerate_configs/fsdp.yaml"
-        )
+        return TrainerError(f"out of memory ({first_line[:200]}). {_SAFE}. {_ways_to_save_memory(config)}")
     if runtime and re.match(r"DataLoader worker \(pid", text):
         return TrainerError(
             f"a loader worker died ({first_line.rstrip('.')}), as happens when memory or /dev/shm runs out. {_SAFE}; "
@@ -86,6 +80,18 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
             f"weights through its forward only. {_COPY_FIRST}"
         )
     return None
+
+
+def _ways_to_save_memory(config: Config) -> str:
+    micro, ways = config.micro_batch_size or config.batch_size, []
+    if smaller := max((size for size in range(1, micro) if micro % size == 0), default=None):
+        flags = f"--micro-batch-size {smaller}{' --allow-change' if config.same_bits else ''}"
+        ways.append(f"go on with {flags} and without --grad-accum, which leaves the global batch as it is")
+    if not config.activation_checkpointing:
+        ways.append("add --activation-checkpointing")
+    is_sharded = asked_strategy() in ("FSDP", "DeepSpeed")
+    ways.append("use more devices" if is_sharded else "shard the model with accelerate_configs/fsdp.yaml")
+    return f"You can {'; or '.join(ways)}"
 
 
 def _own_line(error: BaseException) -> str:

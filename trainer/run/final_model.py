@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.checkpoint import store
 from trainer.checkpoint.export import (
+    StateDict,
     checkpoint_others,
     checkpoint_weights,
     in_memory,
@@ -22,10 +23,11 @@ from trainer.messages import say, warn
 from trainer.report.console import figures
 from trainer.report.metrics import latest, read_metrics, validation_sets
 from trainer.run.assets import mend_assets
-from trainer.run.opening import Opened
+from trainer.run.opening import ANOTHER_PLACE_ON_A_STORE, Opened
 from trainer.shared_disk import look_afresh
 from trainer.task import RecipeTask, Result
 from trainer.training.best import Best
+from trainer.training.learner import Learner
 from trainer.training.learners import Learners
 
 
@@ -73,16 +75,22 @@ def write_final_model(opened: Opened, learners: Learners, last: Place, step: int
         load_final_model(opened, learners)
 
 
-def load_final_model(opened: Opened, learners: Learners) -> Any:
-    """Give the models in memory the weights of `model/`, and return its summary."""
+def load_final_model(opened: Opened, learners: Learners, as_built: bool = False) -> Any:
+    """Give the models in memory the weights of `model/`, and return its summary. Those `as_built` may be others."""
     model = opened.mirror.stored.model if opened.mirror and not opened.ranks.is_main else opened.folder.model
     if isinstance(model, Path):
         look_afresh(model)
-    learners.first.set_weights(read_model(model))
+
+    def load(learner: Learner, weights: StateDict) -> None:
+        if as_built:
+            learner.require_the_model_of(weights, f"{learner.name} in {model}" if learner.name else str(model))
+        learner.set_weights(weights)
+
+    load(learners.first, read_model(model))
     further = {learner.name: learner for learner in learners.all}
     for name, state in read_others(model):
         if name in further:
-            further[name].set_weights(state)
+            load(further[name], state)
         elif name in learners.extras:
             learners.extras[name].load_state_dict(in_memory(state))
     return _summary(opened)
@@ -99,7 +107,8 @@ def _summary(opened: Opened) -> dict[str, Any]:
 def result_of(opened: Opened, step: int) -> Result:
     folder, ranks = opened.folder, opened.ranks
     if opened.finished:
-        say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give another --out")
+        elsewhere = ANOTHER_PLACE_ON_A_STORE if opened.mirror else "another --out"
+        say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give {elsewhere}")
     summary = _summary(opened)
     metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
     scores = f"  ({figures(summary['validation'], 'val/')})" if summary["validation"] else ""

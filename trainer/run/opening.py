@@ -29,6 +29,8 @@ from trainer.task import Build, Earlier, Task
 from trainer.training.frozen import fingerprint
 from trainer.training.setup import Setup, set_up
 
+ANOTHER_PLACE_ON_A_STORE = "another --out and another --checkpoints"
+
 
 @dataclass(frozen=True)
 class Opened:
@@ -81,8 +83,10 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         if init_from is not None and not resumes:
             warm_start(setup.task, init_from, ranks)
         yield Opened(accelerator, ranks, folder, mirror, setup, data, changes, length_flag, resumes, finished)
-    except (OSError, TrainerError):
+    except (OSError, TrainerError) as error:
         folder.verify()  # it may be the cause
+        if mirror and isinstance(error, TrainerError):  # a new folder alone would fetch the same run again
+            error.args = (str(error).replace("another --out", ANOTHER_PLACE_ON_A_STORE),)
         raise
     finally:
         folder.release()

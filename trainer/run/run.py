@@ -115,7 +115,7 @@ class Run:
         self._learners.attach(model, optimizer, named)
         self._logbook.announce()
         if opened.finished:
-            clock.step = load_final_model(opened, self._learners)["run_step"]
+            clock.step = load_final_model(opened, self._learners, as_built=True)["run_step"]
             return clock.step
         refuse_changed_rate(self._learners.extras, {change["setting"] for change in opened.changes})
         checkpoint = self._saver.resume()

@@ -1,6 +1,10 @@
 """An evaluation's place in the run: it is logged and counted once, and a stop may put it off until the resume."""
 
-from trainer.errors import InputError
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from trainer.errors import InputError, TrainerError
+from trainer.messages import say
 from trainer.run.clock import Clock
 from trainer.run.logbook import Logbook
 from trainer.run.saving import Saver
@@ -22,7 +26,7 @@ class Validation:
         clock = self._clock
         may_be_put_off = clock.holds_everywhere(may_be_put_off)
         self._ledger.settle()
-        with self._logbook.speed.paused():
+        with self._logbook.speed.paused(), self._saving_if_it_fails(may_be_put_off):
             result = self._evaluator.evaluate(clock.agree_on_stop if may_be_put_off else lambda: False)
         clock.agree_on_stop()
         if result is None:
@@ -35,6 +39,19 @@ class Validation:
             self._logbook.log(step, {**result.scores, **result.previews})
             clock.wants_save |= self._evaluator.best.update(step, result.scores)
         return result.scores
+
+    @contextmanager
+    def _saving_if_it_fails(self, may_be_put_off: bool) -> Iterator[None]:
+        """A mistake in `metrics` shows only now. Several processes cannot save, since only one may have failed."""
+        try:
+            yield
+        except Exception:
+            if may_be_put_off and self._clock.can_save_without_the_batch:
+                self._clock.evaluation_owed = True
+                with suppress(TrainerError, OSError):  # the cause may be the disk
+                    self._saver.save_and_wait()
+                    say(f"the evaluation has failed. Step {self._clock.step} is saved, and a resume begins with it")
+            raise
 
     def _require_the_monitor(self, scores: dict[str, float], may_be_put_off: bool) -> None:
         """The names of a task's metrics are known only now. The steps so far are kept where that is possible."""

@@ -36,21 +36,47 @@ def records(rows: Iterable[Cells | BadRecord], file: File, has_header: bool) -> 
         raise next(row.refusal() for row in sample if isinstance(row, BadRecord))
     names, first_row, keys = _after_the_header(sample, file) if has_header else _numbered(sample, file)
     width, whose = max(names) + 1, "the header names" if has_header else "the others have"
-    for row, following in itertools.pairwise(itertools.chain(sample[first_row:], rows, [None])):
-        if row is None or isinstance(row, BadRecord):
+    for row in _without_the_totals(itertools.chain(sample[first_row:], rows), file):
+        if isinstance(row, BadRecord):
             yield row
             continue
         where, cells = row
         if cells[-1] is ...:
             cells = cells[:-1] + [""] * (width + 1 - len(cells))
         filled = _filled(cells)
-        if following is None and _TOTAL.fullmatch(str(cells[filled[0]])):
-            _once(say, file, f"{where} is a totals row, and is passed over")
-        elif len(cells) < width or not names.keys() >= set(filled):
+        if len(cells) < width or not names.keys() >= set(filled):
             count = max(filled[-1] + 1, min(len(cells), width))
             yield BadRecord(f"{where}: the row has {count} cell(s), and {whose} {len(names)} column(s)")
         elif len(filled) != len(keys) or any(column_key(str(cells[i])) != k for i, k in zip(filled, keys, strict=True)):
             yield {name: cells[index] for index, name in names.items()} | {WHERE: where}
+
+
+def _without_the_totals(rows: Iterable[Cells | BadRecord], file: File) -> Iterator[Cells | BadRecord]:
+    """Totals end a table, with at most some notes below them. Elsewhere they may be data."""
+    held: list[Cells] = []
+    has_warned = False
+    for row in rows:
+        if not isinstance(row, BadRecord) and len(held) < SAMPLE_ROWS:
+            filled = _filled(row[1])
+            if _is_a_total(row[1], filled) or (held and len(filled) == 1 and len(row[1]) > 1):
+                held.append(row)
+                continue
+        if held and not has_warned:
+            has_warned = True
+            _once(warn, file, f"{held[0][0]} looks like a subtotal, and is read as data. If it is one, remove it")
+        yield from held
+        held.clear()
+        yield row
+    if held:
+        below = f", with the {len(held) - 1} row(s) below it" if held[1:] else ""
+        _once(say, file, f"{held[0][0]} is a totals row, and is passed over{below}")
+
+
+def _is_a_total(cells: list[Any], filled: list[int]) -> bool:
+    """It has figures or gaps, where a row about the word "sum" has other words."""
+    if not _TOTAL.fullmatch(str(cells[filled[0]])):
+        return False
+    return len(filled) < len(cells) or len(filled) == 1 or any(readings(cells[index]) for index in filled[1:])
 
 
 def _filled(cells: list[Any]) -> list[int]:

@@ -87,6 +87,8 @@ class Guard(OwnHook):
 
     def _covered_by(self, optimizer: Any) -> list[OptimizerState]:
         """The first optimizer's guard also stands for all that have none of their own."""
+        if not self._learners.optimizers:
+            raise InputError("the loop has not called run.restore(model, optimizer). Call it before the first step")
         first, *others = self._learners.optimizers
         if optimizer is None or plain_optimizer(optimizer) is first.plain:
             return [first, *(other for other in others if not other.has_own_guard)]

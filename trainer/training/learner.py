@@ -23,6 +23,8 @@ from trainer.training.average import WeightAverage
 if TYPE_CHECKING:
     from trainer.training.optimizer_state import OptimizerState
 
+_SAME_MODEL = "Build the same model, or start a new run with another --out"
+
 
 class Learner:
     def __init__(self, name: str, backend: Backend, save_frozen: bool = True) -> None:
@@ -151,6 +153,18 @@ class Learner:
         path, _, leaf = name.rpartition(".")
         self.backend.model.get_submodule(path).register_buffer(leaf, value.to(self.backend.accelerator.device))
 
+    def require_the_model_of(self, given: dict[str, Any], source: str) -> None:
+        """Before `set_weights`, where the script may have been edited since they were written."""
+        backend, modules = self.backend, dict(self.backend.model.named_modules(remove_duplicate=False))
+        given = {backend.aliases.get(key, key): value for key, value in given.items() if key not in backend.own_entries}
+        placed = {name for name in given if name.rpartition(".")[0] in modules or name in backend.shapes}
+        refuse_other_names(placed | (backend.trained - set(backend.unlisted)), given, source)
+        for name in sorted(given.keys() & backend.parameters.keys()):
+            if (stored := list(given[name].shape)) != (own := list(backend.shapes[name])):
+                raise InputError(
+                    f"{source} is of another model: {name} has the shape {stored} there and {own} here. {_SAME_MODEL}"
+                )
+
     def set_weights(self, given: dict[str, Any]) -> None:
         """From a state dict of the plain model, or a part of one, as an adapter's file is."""
         backend = self.backend
@@ -177,7 +191,7 @@ def refuse_other_names(ours: Iterable[str], theirs: Iterable[str], source: str) 
         if names
     ]
     if differences:
-        raise InputError(f"{source} is of another model: it {' and '.join(differences)}. Build the same model")
+        raise InputError(f"{source} is of another model: it {' and '.join(differences)}. {_SAME_MODEL}")
 
 
 def _with_extra_state(model: nn.Module) -> list[tuple[str, nn.Module]]:

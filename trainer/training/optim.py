@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.backends.blocks import repeated_blocks, sparse_layers
+from trainer.backends.blocks import repeated_blocks, repeated_sequences, sparse_layers
 from trainer.backends.combined import Combined
 from trainer.backends.muon import FastMuon
 from trainer.config import Config
@@ -136,7 +136,7 @@ def take_up(optimizer: Optimizer, unfrozen: dict[str, Tensor]) -> bool:
 def _hidden_matrices(model: nn.Module, method: str) -> set[nn.Parameter]:
     """Those inside the blocks. Embeddings and heads do better with AdamW, and torch's Muon takes no kernels."""
     blocks = repeated_blocks(model) or [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    inside = {parameter for block in blocks for parameter in block.parameters()}
+    inside = {parameter for block in blocks or repeated_sequences(model) for parameter in block.parameters()}
     if method == "muon":
         matrices = {parameter for parameter in inside if parameter.ndim == 2}
     else:

@@ -89,6 +89,7 @@ class OptimizerState:
         of_no_parameter = {key: value for key, value in self.plain.state.items() if not isinstance(key, Tensor)}
         members = self._members()
         return pieces, {
+            "optimizer_class": type(self.plain).__name__,
             "optimizer_values": tree.encode(values, f"{self._prefix}optimizer_values", tensors),
             "optimizer_groups": tree.encode(changed, f"{self._prefix}optimizer_groups", tensors),
             "optimizer_shared": tree.encode(of_no_parameter, f"{self._prefix}optimizer_shared", tensors),
@@ -97,6 +98,11 @@ class OptimizerState:
         }
 
     def load(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
+        if (stored := state.get("optimizer_class", kind := type(self.plain).__name__)) != kind:
+            raise InputError(
+                f"{checkpoint.folder} has the state of {stored}, and {self.name or 'the optimizer'} is now {kind}. "
+                "Go back to it, or start from these weights with --init-from and another --out"
+            )
         if members := state.get("optimizer_members"):
             self._regroup(members)
         for path in checkpoint.names(prefix := f"{self._prefix}optimizer/"):

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from trainer.errors import InputError
+from trainer.predict.remedies import remedies_after_training
 from trainer.recipes.finetune.classify.predictor import TextPredictor
 from trainer.recipes.image.predictor import ImagePredictor
 from trainer.recipes.sampling import Answer, Sampling
@@ -56,7 +57,7 @@ class Served:
         checked = [self._as_data(given) for given in inputs]
 
         def work() -> tuple[list[dict[str, Any]], list[str]]:
-            with redirect_stdout(io.StringIO()) as remarks:
+            with redirect_stdout(io.StringIO()) as remarks, remedies_after_training():
                 rows = list(self.predictor.predict(checked, self.predictor.config, Sampling()))
             return [{k: v for k, v in row.items() if k != "input"} for row in rows], remarks.getvalue().splitlines()
 

@@ -47,7 +47,8 @@ def _app(served: Served) -> FastAPI:
     # FastAPI's pages of documentation would load their scripts from outside.
     app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
     app.add_middleware(_limited)
-    app.add_exception_handler(InputError, _refusal)
+    for kind in (InputError, 400, 413):
+        app.add_exception_handler(kind, _refusal)
     app.include_router(api.routes(served))
     if served.kind == "chat":
         app.include_router(chat_completions.routes(served))
@@ -63,7 +64,7 @@ def _app(served: Served) -> FastAPI:
 
 
 async def _refusal(_: Request, error: Exception) -> JSONResponse:
-    return _error(str(error), 400)
+    return _error(getattr(error, "detail", str(error)), getattr(error, "status_code", 400))
 
 
 def _error(message: str, status: int) -> JSONResponse:

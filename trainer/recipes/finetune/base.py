@@ -70,6 +70,10 @@ def load_base(config: FinetuneConfig, kind: str, **options: Any) -> Any:
 
 
 def require_the_same_base(config: FinetuneConfig) -> None:
+    if os.path.isabs(config.model or "") and not os.path.exists(config.model or ""):
+        raise InputError(
+            f"this adapter's base model was in {config.model}, which is gone. Put it or a link to it there"
+        )
     if os.path.isdir(config.model or ""):
         pinned(replace(config, revision=None), config.revision)
 

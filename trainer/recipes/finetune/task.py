@@ -49,8 +49,9 @@ def _refuse_another_kind(config: FinetuneConfig, theirs: dict[str, Any], is_resu
     for name in ("objective", "quantize") if is_resumed else ():
         if getattr(config, name) != theirs.get(name, getattr(FinetuneConfig, name)):
             raise InputError(f"{config.out} holds a run with another {flag(name)}. Give another --out")
-    if (config.objective == "classify") != (theirs.get("objective") == "classify"):
+    has_another_head = (config.objective == "classify") != (theirs.get("objective") == "classify")
+    if has_another_head or (not is_resumed and config.method != theirs.get("method", config.method)):
         raise InputError(
-            f"--init-from {config.init_from} has another kind of head. Export it with `trainer export`, adding "
-            "--merge for LoRA, and give that as --model"
+            f"--init-from {config.init_from} has another {'kind of head' if has_another_head else '--method'}. Export "
+            "it with `trainer export`, adding --merge for LoRA, and give that as --model in place of --init-from"
         )

@@ -54,7 +54,7 @@ class Characters(Tokenizer):
         if (unknown := points[self._points[ids] != points]).size:
             raise InputError(
                 f"the character {chr(unknown[0])!r} was not in the model's training text, so it has no token. "
-                "Leave it out, or train with --tokenizer byte"
+                "Leave it out, or train the first model again with --tokenizer byte"
             )
         return np.split(ids, np.cumsum([len(text) for text in texts[:-1]], dtype=np.int64))
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.errors import InputError
+from trainer.messages import warn
 from trainer.recipes.classes import class_predictions
 from trainer.recipes.finetune import base
 from trainer.recipes.finetune.chat.fields import Fields
@@ -101,7 +102,11 @@ class TextPredictor(OnePass):
 
 
 def _is_a_file_of_rows(text: str) -> bool:
-    return len(text) < 256 and "\0" not in text and format_of(text) not in (None, "image") and Path(text).is_file()
+    if len(text) >= 256 or "\0" in text or format_of(text) in (None, "image"):
+        return False
+    if not (is_there := Path(text).is_file()) and " " not in text:
+        warn(f"there is no file {text}, so that name itself is classified as a text")
+    return is_there
 
 
 def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any) -> Any:
