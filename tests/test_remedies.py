@@ -193,7 +193,12 @@ REWRITTEN = [
         f"{LM} --checkpoints new --out c --seed 1",
     ),
     (f"{TABLE} t.csv", "predict run stray.csv", "as the decimal mark. Mend the input[^-]*$", "predict run t.csv"),
-    (LM, "evaluate run --data bad.jsonl", "line 21: .*Mend the input[^-]*$", "evaluate run --data splits/test.jsonl"),
+    (
+        f"{LM} --tokenizer byte",
+        "evaluate run --data bad.jsonl",
+        "line 21: .*Mend the input[^-]*$",
+        "evaluate run --data splits/test.jsonl",
+    ),
     (TUNE, "evaluate run --data pairs.jsonl", "Give rows with one answer$", "evaluate run --data sums.jsonl"),
     (f"{LM} && export run DIR", "export run DIR", "new|empty", "export run OTHER"),
 ]

@@ -170,7 +170,7 @@ def starting_workers() -> Iterator[None]:
 
 @contextmanager
 def _deaths_unannounced() -> Iterator[None]:
-    """torch's handler raises at any line, and inside a fork that leaves locks held. Its loader also polls for deaths."""
+    """torch's handler raises at any line, which inside a fork leaves locks held. Its loader polls for deaths too."""
     handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") and on_the_main_thread() else None
     if is_torchs := getattr(handler, "__module__", "").startswith("torch."):
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
