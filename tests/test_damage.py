@@ -15,6 +15,7 @@ from toy import ToyConfig
 
 import trainer
 from trainer import InputError, TrainerError
+from trainer.checkpoint.uploads import Uploads
 from trainer.recipes.lm import task as lm
 from trainer.recipes.lm.config import LMConfig
 from trainer.run.final_model import write_final_model
@@ -166,6 +167,19 @@ def test_a_model_that_is_lost_as_the_run_ends_is_named(lost, said, tmp_path, mon
         patch.setattr("trainer.run.run.write_final_model", write_and_lose)
         trainer.train(toy.regression, config)
     assert trainer.train(toy.regression, config).step == 2
+
+
+def test_a_folder_that_is_moved_during_an_upload_loses_no_point(tmp_path, monkeypatch):
+    def move_and_complete(*arguments):
+        (tmp_path / "run").rename(tmp_path / "moved")
+        complete(*arguments)
+
+    complete, config = Uploads._complete, ToyConfig(out=tmp_path / "run", checkpoints=str(tmp_path / "store"))
+    with monkeypatch.context() as patch, pytest.raises(TrainerError, match="was moved"):
+        patch.setattr(Uploads, "_complete", move_and_complete)
+        toy.train(replace(config, background_save=False))
+    toy.train(replace(config, out=tmp_path / "moved"))
+    assert_identical(tmp_path / "moved", toy.train(ToyConfig(out=tmp_path / "reference")).folder)
 
 
 def test_a_scripts_own_assets_are_mended_and_its_edits_are_kept(tmp_path, capsys):

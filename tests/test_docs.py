@@ -82,7 +82,7 @@ def test_commands_flags_and_links_exist(page):
     names = {field.name for kind in (*CONFIGS.values(), Mode) for field in fields(kind)}
     names |= {name for command in commands._COMMANDS.values() for name in command.__annotations__}
     others = {"--json", "--help", "--quick", "--logdir", "--rounds", "--no-background-save", "--no-header"}
-    others |= {"--cpu", "--nnodes", "--data-binary", "--signal", "--width", "--faults"}  # other programs'
+    others |= {"--cpu", "--nnodes", "--data-binary", "--signal", "--width", "--faults", "--no-deps"}  # other programs'
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z](?![\w-])", text)) <= set(map(flag, names)) | others
     for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (PAGES[page].parent / target).exists(), target

@@ -141,6 +141,7 @@ class Mirror:
         for name in (*_FILES[1:], *grown):
             if (path := self._local.path / name).exists():
                 (self.root / name).write_bytes(path.read_bytes())
+        self._local.path.stat()  # if the folder has gone, no checkpoint must follow without its curve
         self._sent |= grown
 
     def _event_sizes(self) -> dict[str, int]:
