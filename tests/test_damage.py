@@ -182,6 +182,14 @@ def test_a_folder_that_is_moved_during_an_upload_loses_no_point(tmp_path, monkey
     assert_identical(tmp_path / "moved", toy.train(ToyConfig(out=tmp_path / "reference")).folder)
 
 
+@pytest.mark.parametrize("key", ["steps", "directory", "changes"])
+def test_settings_that_parse_and_lack_an_entry_are_mended(key, tmp_path, capsys):
+    trainer.train(toy.regression, config := trainer.Config(out=tmp_path, steps=1))
+    (path := tmp_path / "config.json").write_text((sound := path.read_text()).replace(f'"{key}"', '"other"'))
+    trainer.train(toy.regression, config)
+    assert path.read_text() == sound and "written anew from its spare copy" in capsys.readouterr().err
+
+
 def test_a_scripts_own_assets_are_mended_and_its_edits_are_kept(tmp_path, capsys):
     def write(folder):
         for name in ("a.txt", "b.txt"):

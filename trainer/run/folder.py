@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
+
+import msgspec
 
 from trainer.checkpoint import disk
 from trainer.checkpoint.inventory import Flaw, differences, model_flaws, read_summary
@@ -239,6 +241,37 @@ class RunFolder:
         return replace(config, warmup=min(record["settings"]["warmup"], config.steps or record["settings"]["warmup"]))
 
 
+class _Settings(TypedDict):
+    out: str
+    steps: Annotated[float, msgspec.Meta(gt=0)]
+    warmup: Any
+    monitor: str
+    patience: Any
+
+
+class _Launch(TypedDict):
+    device: str
+    processes: int
+    strategy: str
+    precision: str
+    command: str
+    directory: str
+
+
+_Change = TypedDict("_Change", {"step": int, "setting": str, "from": Any, "to": Any})
+
+
+class _Record(TypedDict):
+    """What the readers of config.json rely on, in every format."""
+
+    format: int
+    recipe: str | None
+    settings: _Settings
+    changes: list[_Change]
+    data: dict[str, Any]
+    launch: _Launch
+
+
 def _read_record(path: Place) -> tuple[dict[str, Any] | None, str | None]:
     """The record, or what is wrong with the file. Another program's config.json gives neither."""
     try:
@@ -250,8 +283,11 @@ def _read_record(path: Place) -> tuple[dict[str, Any] | None, str | None]:
     if not isinstance(record, dict) or record.get("made_by") != "accelerate-trainer":
         return None, None
     refuse_newer(path.parent, record.get("format"))
-    lacking = [key for key in ("format", "recipe", "settings", "changes", "data", "launch") if key not in record]
-    return (None, f"lacks {listing(lacking)}") if lacking else (record, None)
+    try:
+        msgspec.convert(record, _Record)
+    except msgspec.ValidationError as error:
+        return None, f"is damaged ({error})"
+    return record, None
 
 
 def keeps_release_1_order(record: dict[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from trainer.recipes.tabular.table import Table, folded
 from trainer.sources.rows import column_key
 
 MOST_CATEGORIES = 10_000
+_LARGEST_NUMBER = 1e150  # its square, for the deviation, is still a float
 _ID_NAME = re.compile(r"(.* )?(id|index|idx|key|uuid|row|no\.?|nr\.?|#)|unnamed.*|.{4,}[^aeiou]id")
 _LEAST_ROWS_FOR_ID = 10
 _CONSTANT = "it is the same in every row"
@@ -148,6 +149,11 @@ class Features:
 
 
 def _scale(known: np.ndarray, has_gaps: bool) -> dict[str, Any]:
+    if abs(largest := known[np.abs(known).argmax()]) > _LARGEST_NUMBER:
+        raise InputError(
+            f"the table holds {largest}, which is too large to compute with. If it marks a gap, give it to --missing "
+            "as the file spells it"
+        )
     return {"mean": float(known.mean()), "std": float(known.std()) or 1.0, "gaps": bool(has_gaps)}
 
 
