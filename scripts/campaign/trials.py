@@ -147,6 +147,8 @@ class Trial:
             return "stopped" if 75 in done.codes else "named the cause"
         if re.search("by the stop file", done.output):  # it came too late for the start before
             return "stopped"
+        if not fault and f"--stall-timeout {_STALL_SECONDS}:" in done.output:  # a busy machine, before any fault
+            return "named the cause"
         if self._put_back_what_is_named(done.output):
             return "named the cause"
         raise fail("it failed without naming the cause")

@@ -23,6 +23,7 @@ STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
 _BUSY_CORES, _BUSY_BYTES_A_SECOND = 0.1, 200_000
 _SAMPLE_SECONDS = 1.0
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent.parent), "<")
+_COMMAND_LINE = str(Path(__file__).parent.parent / "cli")
 _MOST_STACKS = 4
 
 
@@ -75,7 +76,9 @@ def own_status(usual_wait: str | None) -> Status:
     first = waits.get(main, usual_wait)
     causes = dict.fromkeys(what for what in (first, *waits.values(), *_suspended_workers()) if what)
     state = f"waits for {', and for '.join(causes)}" if causes else "makes no progress"
-    if own := [frame for frame in stack[1:] if not frame.filename.startswith(_LIBRARIES)]:
+    # The line that calls `trainer.main` says nothing of where the run is.
+    start = max((at for at, frame in enumerate(stack) if frame.filename.startswith(_COMMAND_LINE)), default=0)
+    if own := [frame for frame in stack[start + 1 :] if not frame.filename.startswith(_LIBRARIES)]:
         state += f" at {own[-1].filename}:{own[-1].lineno} in {own[-1].name}"
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = (

@@ -25,6 +25,10 @@ _EXIT_WAIT_SECONDS = 10
 Read = Callable[[int, Cursor], Window]
 
 
+def _remote_name(shards: Shards) -> str | None:
+    return shards.source.name if shards.source is not None and not shards.source.files[0].is_local else None
+
+
 class Readers:
     """All lanes are added before `start`. A lane goes to a worker when it is first asked for, so each gets as many."""
 
@@ -32,7 +36,8 @@ class Readers:
         """Without a device to train on, nothing is read ahead."""
         self._workers, self._device = workers, device
         self._lanes: list[Lane] = []
-        self._for_workers: set[int] = set()
+        self._for_workers: dict[int, str] = {}
+        """What each of these lanes reads, in words."""
         self._processes: list[_Process] = []
         self._thread = _Ahead(self._read_here, self._close_threaded_lanes)
         self._homes: dict[int, _Ahead] = {}
@@ -43,18 +48,18 @@ class Readers:
         self._lanes.append(lane)
         key = len(self._lanes) - 1
         if self._workers and not shards.stays_in_this_process and not uses_a_device:
-            self._for_workers.add(key)
+            self._for_workers[key] = f"from the server of {name}" if (name := _remote_name(shards)) else "the stream"
         elif not shards.whole.runs_own_code and self._gains_from_a_thread(shards):
             self._homes[key] = self._thread  # the user's code would share the global generators with the model there
         return key
 
     def _gains_from_a_thread(self, shards: Shards) -> bool:
         """On a CPU, all that a thread can hide is the wait for a server."""
-        is_remote = shards.source is not None and not shards.source.files[0].is_local
-        return self._device is not None and (is_remote or self._device.type != "cpu")
+        return self._device is not None and (_remote_name(shards) is not None or self._device.type != "cpu")
 
     def start(self) -> None:
-        self._processes = [_Process(self._lanes) for _ in range(min(self._workers, len(self._for_workers)))]
+        count = min(self._workers, len(self._for_workers))
+        self._processes = [_Process(self._lanes, self._for_workers) for _ in range(count)]
 
     def ask(self, key: int, cursor: Cursor) -> None:
         """Begin to read this window, if that can be done meanwhile."""
@@ -128,7 +133,8 @@ class _Ahead:
 class _Process:
     """Not a DataLoader's worker, in which `datasets` would silently shard each unit once more."""
 
-    def __init__(self, lanes: list[Lane]) -> None:
+    def __init__(self, lanes: list[Lane], what_they_read: dict[int, str]) -> None:
+        self._what_they_read = what_they_read
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.Process(target=_serve, args=(Shipped(lanes), theirs, os.getpid()), daemon=True)
         with starting_workers():
@@ -141,7 +147,9 @@ class _Process:
     def _read(self, key: int, cursor: Cursor) -> Window:
         try:
             self._pipe.send((key, cursor))
-            with progress.waiting_for(f"the worker that reads the stream (pid {self._process.pid})"):
+            with progress.waiting_for(
+                f"the worker with pid {self._process.pid}, which reads {self._what_they_read[key]}"
+            ):
                 answer = self._pipe.recv()
         except (EOFError, OSError) as error:
             raise TrainerError(
