@@ -1,6 +1,8 @@
 site_name: accelerate-trainer
 theme:
   name: readthedocs
+extra_css:
+  - site.css
 hooks:
   - scripts/site_hooks.py
 markdown_extensions:
