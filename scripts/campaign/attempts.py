@@ -70,11 +70,12 @@ class Attempt:
 
 def _watch_the_phases(plan: Plan | None, scene: Scene, calls: Counter[str]) -> None:
     """Without a plan, the calls are only counted."""
+    rank_pid = os.getpid()  # a forked worker makes some calls before it drops the hook
 
     def watched(work: Callable[..., Any], phase: str) -> Callable[..., Any]:
         def count(*_: Any) -> None:
             calls[phase] += 1
-            if plan and plan.call == calls[phase]:
+            if plan and plan.call == calls[phase] and os.getpid() == rank_pid:
                 what = FAULTS[plan.fault].strike(scene, random.Random(plan.seed))
                 if what and not scene.struck.exists():
                     scene.struck.write_text(what)
