@@ -91,6 +91,24 @@ def test_the_newest_and_the_best_are_kept(tmp_path):
     assert losses[0] == max(losses) and checkpoints(tmp_path) == [3, 16, 20]
 
 
+@pytest.mark.parametrize("keep", [1, 2, 5])
+def test_no_more_than_are_to_be_kept_ever_stand_on_the_disk(keep, tmp_path):
+    standing = {}
+
+    def build(config):
+        task = toy.build(config)
+
+        def loss(model, batch):
+            standing[len(standing)] = checkpoints(tmp_path)
+            return task.loss(model, batch)
+
+        return replace(task, loss=loss)
+
+    config = ToyConfig(out=tmp_path, steps=9, save_every=1, held=0, keep=keep, background_save=False)
+    toy.train(config, build)
+    assert standing == {step: list(range(1, step + 1))[-keep:] for step in range(9)}
+
+
 def test_saves_are_also_timed(tmp_path):
     toy.train(ToyConfig(out=tmp_path, steps=3, save_every=0, held=0, save_minutes=1e-9, keep=9))
     assert checkpoints(tmp_path) == [1, 2, 3]

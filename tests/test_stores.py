@@ -234,6 +234,13 @@ def test_a_store_that_fails_for_a_while_costs_no_step_and_keeps_few_files_waitin
     assert_identical(tmp_path / "run", train(None, tmp_path / "reference", **settings).folder)
 
 
+def test_a_save_asks_nothing_about_the_checkpoints_that_stay(bucket, tmp_path):
+    train(bucket.url, tmp_path, save_every=1, keep=99)
+    assert bucket.steps() == list(range(1, 21))
+    early, late = (sum(f"step-{step:08d}" in request for request in bucket.requests) for step in (2, 19))
+    assert early == late
+
+
 def test_a_store_that_refuses_a_fifth_of_all_requests_loses_nothing(bucket, reference, tmp_path):
     chance = random.Random(0)
     bucket.fault = lambda request: chance.random() < 0.2 and "busy"

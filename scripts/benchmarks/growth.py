@@ -50,7 +50,7 @@ _SIZES: dict[str, tuple[int, Callable[[int], Any]]] = {
     "columns": (1000, lambda size: _table(50, size)),
     "streamed shards": (500, lambda size: _text(shards=size, streaming=True)),
     "steps, each logged": (1000, lambda size: _text(steps=size, log_every=1, eval_every=0)),
-    "checkpoints, all kept": (100, lambda size: _text(steps=size, save_every=1, keep=10**6)),
+    "checkpoints, all kept": (400, lambda size: _text(steps=size, save_every=1, keep=10**6)),
 }
 
 

@@ -89,12 +89,17 @@ def shared_damage(folder: Place, ranks: Ranks) -> str | None:
     return next(filter(None, ranks.each(lambda: find_damage(folder, ranks.rank, ranks.size))), None)
 
 
-def prune(root: Place, keep: int, best: int | None) -> None:
-    """Call it when the newest checkpoint is known to be sound, and no other is being uploaded."""
-    for step, folder in list(list_checkpoints(root).items())[:-keep]:
+def prune(root: Place, keep: int, best: int | None) -> int:
+    """Call it when the newest checkpoint is known to be sound, and no other is being uploaded.
+
+    Returns how many more can come before one has to go. Until then a run that keeps many need not list them all.
+    """
+    checkpoints = list_checkpoints(root)
+    for step, folder in list(checkpoints.items())[:-keep]:
         if step != best:
             remove_checkpoint(folder)
     clear_half_uploads(root)
+    return max(keep - len(checkpoints), 0)
 
 
 def _set_aside(damaged: dict[Place, str]) -> None:

@@ -61,7 +61,7 @@ class Saver:
         self._folder, self._config, self._ranks = opened.folder, opened.setup.config, opened.ranks
         self._clock, self._state, self._best, self._watch = clock, state, best, watch
         self._writer, self._mirror, self._length_flag = writer, opened.mirror, opened.length_flag
-        self._saved_step = 0
+        self._saved_step = self._saves_before_pruning = 0
         self.is_asked = self._provisional = self._warned = False
 
     def __enter__(self) -> Self:
@@ -150,7 +150,10 @@ class Saver:
                 mirror.stored.saved_mark.touch()
             with suppress(FileNotFoundError):  # the next start says that it was lost
                 disk.flush(folder.path / METRICS)
-            store.prune(folder.checkpoints, self._config.keep, best_step)
+            if self._saves_before_pruning:
+                self._saves_before_pruning -= 1
+            else:
+                self._saves_before_pruning = store.prune(folder.checkpoints, self._config.keep, best_step)
 
         best = None if best_step is None else folder_name(best_step)
         return store.Delivery(folder_name(step), confirm, best, self._config.keep)
