@@ -58,7 +58,8 @@ class TextDataConfig(DataConfig):
     data_weights: tuple[float, ...] = field(default=(), metadata=FREE)
     """How often each --data is drawn, such as 3 1. A resume compares them as part of the data."""
     val_data: str | tuple[str, ...] | None = None  # type: ignore[assignment]
-    """One or several, like --data. By default each source's validation or test split, else 10% held out (of a stream, up to 1,000 rows)."""
+    """One or several, like --data. By default each source's validation or test split, else 10% held out (of a
+    stream, up to 1,000 rows)."""
 
     def validate(self) -> None:
         super().validate()
