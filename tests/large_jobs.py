@@ -72,7 +72,24 @@ def recipe(home, out, *words):
     train_recipe([str(word) for word in (name, *data[name], *COMMON, "--out", out, *flags)])
 
 
+class Block(torch.nn.Sequential):
+    pass
+
+
+def stacked(out, block):
+    """Two blocks, with over ten million parameters."""
+
+    def build(config):
+        blocks = (block(torch.nn.Linear(*sizes), torch.nn.Tanh()) for sizes in ((6, 1_100_000), (1_100_000, 3)))
+        model, data = torch.nn.Sequential(*blocks), torch.utils.data.TensorDataset(torch.ones(2, 6))
+        return trainer.Task(model=model, train_data=data, loss=lambda model, batch: {"loss": model(batch[0]).sum()})
+
+    trainer.train(build, trainer.Config(out=out, steps=1, batch_size=2))
+
+
 RUNS = {
+    "bare-blocks": lambda home, out: stacked(out, torch.nn.Sequential),
+    "own-blocks": lambda home, out: stacked(out, Block),
     "toy": lambda home, out: toy.train(replace(TOY, out=out), deferred_toy),
     "toy-bf16": lambda home, out: toy.train(replace(TOY, out=out, precision="bf16", steps=6), deferred_toy),
     "toy-fp16": lambda home, out: toy.train(replace(TOY, out=out, precision="fp16", steps=6), deferred_toy),

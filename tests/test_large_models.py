@@ -101,6 +101,14 @@ def test_a_process_reads_its_shard_alone_and_a_resume_makes_no_first_weights(lau
 
 
 @pytest.mark.slow
+def test_a_large_model_that_fsdp_cannot_cut_is_warned_of_until_its_blocks_have_a_class(tmp_path):
+    output = run(*launcher("fsdp"), large_jobs.__file__, tmp_path, tmp_path, "bare-blocks:once", "own-blocks:once")
+    before, after = output.split("bare-blocks:once/model")
+    assert "found no repeated blocks" in before
+    assert "found no repeated blocks" not in after and "FSDP2 in 3 units" in after
+
+
+@pytest.mark.slow
 def test_what_fsdp_cannot_keep_is_refused_by_name(launch):
     assert "seeded the deferred Model differently" in launch("fsdp")[1]
     assert "--same-bits does not work under FSDP" in launch("fsdp")[1]

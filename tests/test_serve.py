@@ -108,6 +108,8 @@ def test_an_image_comes_as_the_body_a_form_or_base64(server, home):
         ("image", {"content": b"%PDF-1.4"}, "not an image"),
         ("image", {"json": {"inputs": ["pictures/blue/0.png"]}}, "No path or URL"),
         ("image", {"content": bytes(21 << 20)}, "limit of 20 MB"),
+        ("image", {"content": [bytes(1 << 20)] * 21}, "limit of 20 MB"),  # sent in chunks, with no length
+        ("image", {"content": b"a", "headers": {"content-type": "multipart/form-data"}}, "Missing boundary"),
         ("table", {"json": {"inputs": ["table.csv"]}}, "must be a row"),
         ("table", {"json": {"inputs": [{"length": 1}]}}, "no column 'weight'"),
         ("table", {"json": {"inputs": [{}] * 300}}, "1 to 256"),

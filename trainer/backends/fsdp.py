@@ -33,8 +33,9 @@ from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import say, warn
 
-# Of the free memory, the most that a model's whole weights may take during an evaluation.
+# With fewer parameters than this, gathering them all at once costs no memory to speak of.
 _WORTH_SEVERAL_UNITS = 10_000_000
+# Of the free memory, the most that a model's whole weights may take during an evaluation.
 _GATHERED_SHARE = 1 / 3
 
 
@@ -89,7 +90,7 @@ class FSDPBackend(Backend):
         if not self._unit_classes and sum(p.numel() for p in self.parameters.values()) >= _WORTH_SEVERAL_UNITS:
             warn(
                 f"FSDP found no repeated blocks in {type(self.model).__name__}, so each step gathers all its weights "
-                "at once. Give the blocks a class other than nn.Sequential, and keep them in an nn.ModuleList"
+                "at once. Give the blocks a class of their own, and keep them in an nn.ModuleList or nn.Sequential"
             )
         if (policy := plugin.mixed_precision_policy) is not None:
             plugin.mixed_precision_policy = MixedPrecisionPolicy(policy.param_dtype, reduce_dtype=torch.float32)

@@ -47,8 +47,9 @@ def _app(served: Served) -> FastAPI:
     # FastAPI's pages of documentation would load their scripts from outside.
     app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
     app.add_middleware(_limited)
-    for kind in (InputError, 400, 413):
+    for kind in (InputError, 400):
         app.add_exception_handler(kind, _refusal)
+    app.add_exception_handler(413, lambda *_: _too_large())
     app.include_router(api.routes(served))
     if served.kind == "chat":
         app.include_router(chat_completions.routes(served))
@@ -72,14 +73,17 @@ def _error(message: str, status: int) -> JSONResponse:
     return JSONResponse({"error": {"message": message, "type": "invalid_request_error"}}, status)
 
 
+def _too_large() -> JSONResponse:
+    return _error(f"the request is over the limit of {MOST_BYTES >> 20} MB. Send less at a time", 413)
+
+
 def _limited(app: ASGIApp) -> ASGIApp:
     """Starlette counts the bytes, also of a body that does not give its length. Its refusal names no limit."""
     counting = RequestBodyLimitMiddleware(app, MOST_BYTES)
 
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and int(Request(scope).headers.get("content-length", 0)) > MOST_BYTES:
-            refusal = _error(f"the request is over the limit of {MOST_BYTES >> 20} MB. Send less at a time", 413)
-            await refusal(scope, receive, send)
+            await _too_large()(scope, receive, send)
         else:
             await counting(scope, receive, send)
 
