@@ -19,6 +19,7 @@ ENDLESS = LM.replace("--steps 2 ", "")
 PATIENT = f"{ENDLESS} --lr 1e-30 --eval-every 1 --patience 1"
 TUNE = "train finetune --model ../model --data sums.jsonl --steps 1 --batch-size 2 --val-rows 2 --out run"
 IMAGE = "train image --data photos --steps 1 --batch-size 4 --width 6 --out run"
+MATCH = "evaluate run --exact-match --max-tokens 2"
 TABLE = "train tabular --steps 2 --out run --label kind --data"
 
 
@@ -26,6 +27,7 @@ TABLE = "train tabular --steps 2 --out run --label kind --data"
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("remedies")
     samples.tiny_language_model(folder / "model")
+    samples.tiny_image_model(folder / "backbone")
     return folder
 
 
@@ -55,6 +57,7 @@ def files(home, monkeypatch):
         "odd.parquet": good,
         "accents.txt": "ça et là, où il a été\n" * 30,
         "named.jsonl": '{"q": "1+1", "r": "2"}\n' * 20,
+        "wide.csv": "x,y,kind\nunknown,1,a\n" + "".join(f"{x},{x},{kind}\n" for x, kind in rows),
         "one.csv": "x,kind\n1,a\n",
         "same.csv": "x,kind,other\n" + "".join(f"{x},a,{kind}\n" for x, kind in rows),
         "short.txt": "a few words, and then a few more of them",
@@ -121,8 +124,16 @@ CASES = [
     ("", f"{TUNE} --context 2", "Raise --context", "--context 64"),
     ("", f"{TUNE} --data named.jsonl", "--prompt-column", "--prompt-column q --response-column r"),
     ("", f"{TUNE} --lora-targets q_prj", r"Did you mean (\w+)", r"--lora-targets \1"),
-    (LM, "evaluate run --exact-match --data b.txt", "Give --answer-pattern", "--answer-pattern ' (.*)' --max-tokens 2"),
+    (LM, f"{MATCH} --data b.txt", "Give --answer-pattern", "--answer-pattern ' (.*)'"),
     (LM, "predict run a --top-p 2", "between 0 and 1", "--top-p 0.5"),
+    ("", IMAGE.replace("--data photos", ""), "a folder", "--data photos"),
+    ("", TUNE.replace("--model ../model", ""), "or a folder", "--model ../model"),
+    ("", f"{TUNE} --data named.jsonl --prompt-column q", "Give both", "--response-column r"),
+    ("", f"{TABLE} t.csv --separator comma", "one character", "--separator ,"),
+    ("", f"{TABLE} wide.csv", r"(--ignore \S+)", r"\1"),
+    ("", f"{LM} --checkpoints photos", "Give a new prefix", "--checkpoints new"),
+    (LM, f"{MATCH} --data b.txt --answer-pattern '=(.*)'", "Give one that does", "--answer-pattern ' (.*)'"),
+    (LM, f"{MATCH} --answer-pattern ' (.*)'", "Give --data", "--data b.txt"),
     (f"{LM} --checkpoints store", f"{LM} --checkpoints empty", "another --out", "--out other"),
     (
         f"{LM} && {LM} --out b --checkpoints store",
@@ -202,6 +213,29 @@ REWRITTEN = [
         "evaluate run --data splits/test.jsonl",
     ),
     (TUNE, "evaluate run --data pairs.jsonl", "Give rows with one answer$", "evaluate run --data sums.jsonl"),
+    ("", f"{LM} --epochs 1", "Give one of them", f"{ENDLESS} --epochs 0.1"),
+    ("", f"{LM} --time-limit 0", "Without the flag", LM),
+    ("", f"{LM} --subset en", "Drop the flag", LM),
+    ("", f"{LM} --checkpoints run/store", "Drop the flag", LM),
+    ("", f"{TUNE} --revision main", "Drop the flag", TUNE),
+    ("", f"{TUNE} --beta 0.5", "applies to (--objective dpo)", rf"{TUNE} --beta 0.5 \1 --data pairs.jsonl"),
+    ("", f"{IMAGE} --freeze-backbone", "a pretrained --model", f"{IMAGE} --freeze-backbone --model ../backbone"),
+    ("", f"{TABLE} t.csv --streaming", "Drop it", f"{TABLE} t.csv"),
+    ("", f"{LM} --data a.txt b.txt", "a glob in quotes", f"{LM} --data '[ab].txt'"),
+    (LM, "export run out --merge", "Drop the flag", "export run out"),
+    (f"{TABLE} t.csv", "evaluate run --exact-match", "Drop the flag", "evaluate run"),
+    (
+        f"{TABLE} t.csv",
+        f"{TABLE} t.csv --init-from run --out new --categorical x",
+        "Drop the flag",
+        f"{TABLE} t.csv --init-from run --out new",
+    ),
+    (
+        f"{LM} --checkpoints store && {LM} --out b && {LM} --out b --steps 3 --allow-change",
+        f"{LM} --out b --checkpoints store --steps 4 --allow-change",
+        "Give an empty --out",
+        f"{LM} --out c --checkpoints store --steps 4 --allow-change",
+    ),
     (f"{LM} && export run DIR", "export run DIR", "new|empty", "export run OTHER"),
 ]
 
@@ -240,6 +274,13 @@ def test_an_adapter_without_its_base_or_its_reference_is_named(capsys, monkeypat
     assert "Put it or a link to it there" in refusal("predict run a", capsys, monkeypatch)
     Path("base").symlink_to("moved")
     give("predict run a --max-tokens 1")
+
+
+def test_a_cache_that_cannot_be_written_is_moved(capsys, monkeypatch):
+    monkeypatch.setenv("TRAINER_CACHE", "a.txt/cache")
+    assert "Set TRAINER_CACHE to a folder with room" in refusal(LM, capsys, monkeypatch)
+    monkeypatch.setenv("TRAINER_CACHE", "cache")
+    give(LM)
 
 
 def test_a_mistyped_file_is_not_classified_without_a_word(capsys):

@@ -131,9 +131,10 @@ def _refuse_launcher_flags(words: list[str], names: list[str]) -> None:
     for name in map(_name_of, words):
         if name in _LAUNCHER_FLAGS and name not in names:
             ours = f", or use the trainer's own {flag(_OUR_WORD[name])}" if name in _OUR_WORD else ""
+            needed = "--multi_gpu " if name == "num_processes" else ""  # without it, a CPU launch starts one process
             raise InputError(
                 f"--{name} is a flag of the launcher. Put it before the script's name, as in "
-                f"`accelerate launch --{name} ... SCRIPT ...`{ours}"
+                f"`accelerate launch {needed}--{name} ... SCRIPT ...`{ours}"
             )
 
 

@@ -125,10 +125,16 @@ class Ledger:
 
     def _failure(self) -> TrainerError:
         streak = self._account.bad_streak
+        # Skipped steps change no weight, so a checkpoint from just before them would fail again at any rate.
+        remedy = (
+            f"the run needs a lower --lr. If the newest checkpoint is older than step {streak[0] - 1}, resume with "
+            "--allow-change. Otherwise give another --out, to start anew or with --init-from an older checkpoint"
+            if streak[0] > 1
+            else "mend the model or the loss, since no step has changed the first weights. Then give another --out"
+        )
         return TrainerError(
             f"the loss or gradient was not finite in steps {listing(list(map(str, streak)))}. No such update reached "
-            f"the weights or a checkpoint. --replay {streak[0]} shows that step's examples; if they are sound, "
-            "resume with a lower --lr and --allow-change"
+            f"the weights or a checkpoint. --replay {streak[0]} shows that step's examples; if they are sound, {remedy}"
         )
 
     def take(self) -> dict[str, float]:
