@@ -1,9 +1,13 @@
 """Any file that the trainer writes and reads again may be cut, zeroed, emptied or gone."""
 
+import itertools
 import json
+import os
 import re
 import shutil
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import samples
@@ -167,6 +171,41 @@ def test_a_model_that_is_lost_as_the_run_ends_is_named(lost, said, tmp_path, mon
         patch.setattr("trainer.run.run.write_final_model", write_and_lose)
         trainer.train(toy.regression, config)
     assert trainer.train(toy.regression, config).step == 2
+
+
+@pytest.mark.parametrize("start", ["new", "from a store", "with damaged assets"])
+def test_a_moved_folder_is_not_made_anew_on_the_way_to_one_within_it(start, tmp_path):
+    def assets(folder):
+        (folder / "inner").mkdir()
+        (folder / "inner" / "words.txt").write_text("a b")
+
+    def build(config):
+        return replace(toy.regression(config), assets=assets)
+
+    def was_moved_before_making_folder(number):
+        run, moved, calls = (home := tmp_path / str(number)) / "run", home / "moved", itertools.count()
+        config = trainer.Config(out=run, steps=1, checkpoints=str(home / "store") if "store" in start else None)
+        if start != "new":
+            trainer.train(build, config)
+            (run / "assets" / "inner" / "words.txt").rename(run / "assets" / "inner" / "notes.txt")
+
+        def move(frame, event, _):
+            if event == "call" and frame.f_code in (Path.mkdir.__code__, os.makedirs.__code__) and not moved.exists():
+                made = Path(frame.f_locals.get("self") or frame.f_locals["name"])
+                if run in made.parents and next(calls) == number:
+                    run.rename(moved)
+
+        sys.setprofile(move)
+        try:
+            trainer.train(build, replace(config, steps=2, allow_change=True))
+        except TrainerError as error:
+            assert "was moved" in str(error)
+        finally:
+            sys.setprofile(None)
+        assert moved.exists() != run.exists()
+        return moved.exists()
+
+    assert len(list(itertools.takewhile(was_moved_before_making_folder, itertools.count()))) > 4
 
 
 def test_a_folder_that_is_moved_during_an_upload_loses_no_point(tmp_path, monkeypatch):

@@ -86,7 +86,8 @@ class Trial:
     def run(self) -> None:
         reference = self._campaign.reference(self._job, self._launch)
         for name in self._faults:
-            self._suffer(name, reference)
+            if FAULTS[name].needs != "ranks" or self._launch.processes > 1:  # an earlier fault may have left only one
+                self._suffer(name, reference)
         self._finish()
         if difference := Outcome.of(self._scene.run).difference(
             reference.outcome, self._is_exact, self._has_whole_logs

@@ -51,6 +51,13 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(scratch_for(path, "old"), ignore_errors=True)
 
 
+def path_within(folder: Path, name: Path | str) -> Path:
+    """With the folders between them made. Never `folder` or its parents, which may be a run's that has been moved."""
+    for between in reversed(Path(name).parents[:-1]):
+        (folder / between).mkdir(exist_ok=True)
+    return folder / name
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Fill the folder that this yields, and it then replaces `path`."""

@@ -73,13 +73,9 @@ def write_model(
             ours = shutil.ignore_patterns(
                 WEIGHTS, _shard("*", "*"), SHARD_INDEX, ADAPTER_WEIGHTS, SUMMARY, _EXTRA_STATE, _OTHERS
             )
-            shutil.copytree(
-                assets,
-                scratch,
-                dirs_exist_ok=True,
-                ignore=lambda inside, names: ours(inside, names) if Path(inside) == assets else (),
-                copy_function=shutil.copyfile,
-            )
+            names = {path.name for path in assets.iterdir()}
+            for name in names - ours(assets, list(names)):
+                _copy(assets / name, scratch / name)
         if not ((scratch / ADAPTER_CONFIG).exists() and write_adapter(weights, scratch)):
             _write_state(weights, scratch)
         for name, state in others:
@@ -89,6 +85,16 @@ def write_model(
         files = inventory_of(scratch, with_weights=False)
         files.pop("README.md", None)  # a card is written later, and is there to be edited
         disk.write_json(scratch / SUMMARY, {"format": FORMAT} | summary | {"files": files})
+
+
+def _copy(source: Path, target: Path) -> None:
+    """`copytree` would make the target's parents, and with them a run folder that has been moved."""
+    if source.is_dir():
+        target.mkdir()
+        for inner in source.iterdir():
+            _copy(inner, target / inner.name)
+    else:
+        shutil.copyfile(source, target)
 
 
 def refuse_damage(folder: Place, flaws: list[Flaw]) -> None:

@@ -127,7 +127,6 @@ class RemotePath:
         return _Ranges(lambda start, end: self._ask("cat_file", start=start, end=end))
 
     def download(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
         size = self.stat().st_size
         with path.open("wb") as file:
             for start in range(0, size, _RANGE_BYTES):
@@ -280,5 +279,6 @@ def local_copy(folder: Place) -> Path:
     atexit.register(shutil.rmtree, copy := Path(tempfile.mkdtemp(prefix="trainer-")), ignore_errors=True)
     for name, _ in folder.files():
         if not any(fnmatch.fnmatch(name, pattern) for pattern in _WEIGHTS):
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).download(copy / name)
     return copy

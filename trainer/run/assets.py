@@ -41,9 +41,8 @@ def mend_assets(folder: RunFolder, write: Write) -> bool:
                 "was changed. Give the command that began the run, put back a copy, or start anew with another --out"
             )
         for path in folder.assets.rglob("*"):  # what someone has put beside them stays
-            if path.is_file() and not (kept := scratch / path.relative_to(folder.assets)).exists():
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, kept)
+            if path.is_file() and not (scratch / (name := path.relative_to(folder.assets))).exists():
+                shutil.copyfile(path, disk.path_within(scratch, name))
     folder.update_record(assets=inventory)
     warn(f"{folder.assets} was damaged ({damage}), and is written anew")
     return True

@@ -101,7 +101,7 @@ class Mirror:
         if is_there:
             with disk.new_folder(folder) as scratch:
                 for inner, _ in (self.root / name).files():
-                    (self.root / name / inner).download(scratch / inner)
+                    (self.root / name / inner).download(disk.path_within(scratch, inner))
         elif folder.exists():
             disk.remove_folder(folder)
 
