@@ -126,7 +126,7 @@ CASES = [
     ("", f"{TUNE} --lora-targets q_prj", r"Did you mean (\w+)", r"--lora-targets \1"),
     (LM, f"{MATCH} --data b.txt", "Give --answer-pattern", "--answer-pattern ' (.*)'"),
     (LM, "predict run a --top-p 2", "between 0 and 1", "--top-p 0.5"),
-    ("", IMAGE.replace("--data photos", ""), "a folder", "--data photos"),
+    ("", TABLE.removesuffix(" --data"), "--data is missing. Give a file", "--data t.csv"),
     ("", TUNE.replace("--model ../model", ""), "or a folder", "--model ../model"),
     ("", f"{TUNE} --data named.jsonl --prompt-column q", "Give both", "--response-column r"),
     ("", f"{TABLE} t.csv --separator comma", "one character", "--separator ,"),
