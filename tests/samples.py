@@ -86,7 +86,7 @@ def tiny_tokenizer(template=CHATML):
     )
 
 
-def tiny_language_model(folder, kind="Llama", template=CHATML):
+def tiny_language_model(folder, kind="Llama", template=CHATML, vocabulary=258):
     import torch
     import transformers
 
@@ -104,7 +104,7 @@ def tiny_language_model(folder, kind="Llama", template=CHATML):
         "Bloom": {"hidden_size": 48, "n_head": 4},
     }
     settings = getattr(transformers, f"{kind}Config")(
-        vocab_size=258,
+        vocab_size=vocabulary,
         num_hidden_layers=2,
         tie_word_embeddings=True,
         bos_token_id=None,

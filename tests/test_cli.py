@@ -83,7 +83,7 @@ def test_a_subclass_adds_flags_and_flags_override_the_file(tmp_path):
         "depth = 5\nsizes = [3, 4]\nfancy = true\ncompile = true\nepochs = 2\nbatch-size = 8\nlr = 1e-4"
     )
     config, _ = parse(Mine, ["--config", str(tmp_path / "a.toml"), "--depth", "7", "--no-compile", "--steps", "9"])
-    assert config == Mine(depth=7, sizes=(3, 4), fancy=True, steps=9, batch_size=8, lr=1e-4)
+    assert config == Mine(depth=7, sizes=(3, 4), fancy=True, compile=False, steps=9, batch_size=8, lr=1e-4)
     assert parse(Mine(steps=50, depth=3), ["--epochs", "2"])[0] == Mine(epochs=2, depth=3)
 
 
@@ -124,9 +124,10 @@ def test_the_public_names_and_flags_are_pinned():
 
 
 FLOORS = [
-    ["config", "task", "errors", "messages", "phases", "progress", "seeding", "models", "shared_disk", "signals"],
+    ["config", "task", "errors", "messages", "phases", "progress", "seeding", "shared_disk", "signals"],
     ["backends"],
-    ["checkpoint", "data", "sources", "report"],
+    ["speed"],
+    ["checkpoint", "data", "sources", "report", "models"],
     ["training"],
     ["run"],
     ["loop", "recipes"],

@@ -16,6 +16,7 @@ __all__ = [
     "check",
     "deferred_init",
     "learning_rate",
+    "linear_cross_entropy",
     "load",
     "main",
     "make_accelerator",
@@ -27,7 +28,6 @@ __all__ = [
 
 # Names are imported on first use, so that `--help` and bad flags answer without loading torch.
 _HOMES = {
-    "backends.accelerator": ("make_accelerator",),
     "cli.script": ("main",),
     "config": ("Config",),
     "data.mixture": ("mix",),
@@ -35,23 +35,26 @@ _HOMES = {
     "loop": ("train",),
     "training.deferred_init": ("deferred_init",),
     "training.optim": ("learning_rate", "make_optimizer"),
+    "run.launch": ("make_accelerator",),
     "run.run": ("Run",),
     "sources.public": ("source",),
+    "speed.head": ("linear_cross_entropy",),
     "task": ("Result", "Task"),
     "tools.checks": ("check",),
     "predict.trained": ("load",),
 }
 
 if TYPE_CHECKING:
-    from trainer.backends.accelerator import make_accelerator
     from trainer.cli.script import main
     from trainer.config import Config
     from trainer.data.mixture import mix
     from trainer.errors import InputError, Stopped, TrainerError
     from trainer.loop import train
     from trainer.predict.trained import load
+    from trainer.run.launch import make_accelerator
     from trainer.run.run import Run
     from trainer.sources.public import source
+    from trainer.speed.head import linear_cross_entropy
     from trainer.task import Result, Task
     from trainer.tools.checks import check
     from trainer.training.deferred_init import deferred_init

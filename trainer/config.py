@@ -82,13 +82,13 @@ class Config:
     """Evaluate on the first this many validation examples only."""
 
     precision: Literal["fp32", "bf16", "fp16"] | None = field(default=None, metadata=FREE)
-    """The precision of the forward pass; by default the launcher's."""
-    compile: bool = field(default=False, metadata=FREE)
-    """Use torch.compile."""
+    """The precision of the forward pass; by default the launcher's, and else bf16 for a recipe on a GPU."""
+    compile: bool | None = field(default=None, metadata=FREE)
+    """Compile the model with its loss. By default a recipe on a GPU does if the run is long enough to repay it."""
     activation_checkpointing: bool = field(default=False, metadata=FREE)
     """Recompute each repeated block in the backward pass, to save memory."""
-    deterministic: bool = field(default=False, metadata=FREE)
-    """Use deterministic kernels only; a GPU needs this for bit-exact reruns."""
+    deterministic: bool | None = field(default=None, metadata=FREE)
+    """Deterministic kernels are the default. On, an operator that has none is refused; off gives up exact resume."""
     same_bits: bool = False
     """End with bit-identical weights on any number of processes, given the same --micro-batch-size."""
     workers: int | None = field(default=None, metadata=FREE)
@@ -155,6 +155,11 @@ class Config:
         declared = {setting.name: setting.type for setting in dataclasses.fields(self)}["checkpoints"]
         is_ours = declared in (str | None, "str | None") or "://" in str(self.checkpoints)
         return str(self.checkpoints) if self.checkpoints and is_ours else None
+
+    @property
+    def _half_precisions(self) -> tuple[str, ...]:
+        """Those that a recipe takes by itself on a GPU, the best first."""
+        return ()
 
     def _kept_in(self, folder: Path) -> Self:
         """For a trial run, which must touch neither the run's folder nor its store."""

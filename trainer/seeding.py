@@ -18,6 +18,15 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
 
+def derive_each(*parts: int | str, last: range) -> np.ndarray:
+    """`derive(*parts, number)` for each number of `last`, several times as fast."""
+    prefix, digests = hashlib.blake2b("/".join(map(str, (*parts, ""))).encode(), digest_size=8), []
+    for number in last:
+        (own := prefix.copy()).update(b"%d" % number)
+        digests.append(own.digest())
+    return (np.frombuffer(b"".join(digests), "<u8") >> np.uint64(1)).astype(np.int64)
+
+
 def permutation(size: int, *parts: int | str) -> np.ndarray:
     # RandomState's stream is frozen across NumPy releases; Generator's is not.
     return np.random.RandomState(divmod(derive(*parts), 2**32)).permutation(size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,10 +57,28 @@ class Task:
     """Forward and backward operations for each counted example or token; by default estimated from the layers."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepTraits:
+    """What a recipe knows of its step, and a pass over one batch could not show."""
+
+    tokens: int = 1
+    """In a usual example."""
+    suits_compiling: bool = False
+    """It compiles with no graph break, and gains by it on a GPU."""
+    shapes_vary: bool = False
+    collate_of_one_shape: Callable[[list[Any]], Any] | None = None
+    """In place of the task's own when the run is compiled."""
+    uses_every_parameter: bool = False
+    """For any batch."""
+    fast_paths: Mapping[str, Callable[[], AbstractContextManager[Any]]] = field(default_factory=dict)
+    """Its own, by name. Each is on inside its block."""
+
+
 @dataclass(kw_only=True)
 class RecipeTask(Task):
     config: Any
     """The config that the recipe was given, with the settings that follow from the data filled in."""
+    step: StepTraits = StepTraits()
     new_head: bool = False
     """The last layer is for other classes than those of --init-from, which its shape cannot always show."""
     ends_with_the_best: bool = False

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,10 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
 
 from trainer.backends import cpu, deepspeed, fsdp
+from trainer.backends.device import default_device
 from trainer.backends.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch
 from trainer.backends.mesh import asked_parallelism
+from trainer.backends.precision import choose_precision
 from trainer.backends.rendezvous import join_process_group
 from trainer.backends.watchdog import Watchdog, Watched
 from trainer.config import Config
@@ -22,15 +25,19 @@ from trainer.progress import waiting_for
 from trainer.signals import Interrupted
 
 
-def make_accelerator(config: Config) -> Accelerator:
-    """The launcher decides the device, processes and strategy; the config decides the accumulation."""
+def new_accelerator(config: Config, stored_precision: Callable[[], str | None]) -> Accelerator:
     config.validate()
     if is_orphan():
         raise TrainerError("the launcher died during start-up")
     launch, strategy = read_launch(), asked_strategy()
-    precision = _precision(config)
-    accumulation = _accumulation(config, launch)
     on_cpu = launch.cpu or not torch.accelerator.is_available()
+    device = torch.device("cpu") if on_cpu else default_device()
+    _require_a_gpu_each(device, launch)
+    if device.type == "cuda" and strategy != "single":  # or asking about it would start CUDA on the first GPU
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    named = launch.precision or (deepspeed.named_precision() if strategy == "DeepSpeed" else None)
+    precision = choose_precision(config, named, device, stored_precision).replace("fp32", "no")
+    accumulation = _accumulation(config, launch)
 
     # Accelerate keeps process-wide state, which would hold a second run to the first one's settings.
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -44,8 +51,6 @@ def make_accelerator(config: Config) -> Accelerator:
         # FSDP would hold whole gradients between micro-batches, which is what it is there to avoid.
         "gradient_accumulation_plugin": GradientAccumulationPlugin(accumulation, sync_each_batch=strategy == "FSDP"),
     }
-    if config.compile and os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() == "no":
-        options["dynamo_backend"] = "inductor"
     if strategy == "FSDP":
         options["fsdp_plugin"] = fsdp.make_plugin(on_cpu)
     if strategy != "single":
@@ -79,11 +84,13 @@ def strategy_of(accelerator: Accelerator) -> str:
     return "DDP" if kind.startswith("MULTI_") else {"NO": "single", "DEEPSPEED": "DeepSpeed"}.get(kind, kind)
 
 
-def _precision(config: Config) -> str:
-    precision = config.precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if precision not in ("no", "fp32", "bf16", "fp16"):
-        raise InputError(f"the launcher's mixed_precision {precision} is not supported. Add --precision bf16")
-    return "no" if precision == "fp32" else precision
+def _require_a_gpu_each(device: torch.device, launch: Launch) -> None:
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "cuda" and processes > (gpus := torch.cuda.device_count()):
+        raise InputError(
+            f"{processes} processes were started on a machine with {gpus} GPU(s), and NCCL needs a GPU for each. "
+            f"The global batch stays the same with fewer:\n  accelerate launch --num_processes {gpus} {launch.script}"
+        )
 
 
 def _accumulation(config: Config, launch: Launch) -> int:

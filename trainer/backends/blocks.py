@@ -84,6 +84,13 @@ def recomputing(block: nn.Module) -> Callable[..., Any]:
     return partial(_checkpointed, block.forward, norms_with_statistics(block))
 
 
+def inside_recomputing(forward: Any, wrap: Callable[[Any], Any]) -> Any:
+    """`wrap(forward)`, but for a block that recomputes it is the block's own work that is wrapped."""
+    if isinstance(forward, partial) and forward.func is _checkpointed:
+        return partial(_checkpointed, wrap(forward.args[0]), *forward.args[1:])
+    return wrap(forward)
+
+
 def _checkpointed(forward: Callable[..., Any], norms: list[_NormBase], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

@@ -178,4 +178,6 @@ def flatten(places: list[Place]) -> Tensor:
 def unflatten(flat: Tensor, places: list[Place]) -> None:
     buffers = [getattr(*place) for place in places]
     parts = flat.split([buffer.numel() for buffer in buffers])
-    torch._foreach_copy_(buffers, [part.view(buffer.shape) for part, buffer in zip(parts, buffers, strict=True)])
+    for dtype in dict.fromkeys(buffer.dtype for buffer in buffers):  # older torch copies a mixed list wrongly on CUDA
+        pairs = [(buffer, part) for buffer, part in zip(buffers, parts, strict=True) if buffer.dtype == dtype]
+        torch._foreach_copy_([buffer for buffer, _ in pairs], [part.view(buffer.shape) for buffer, part in pairs])

@@ -49,11 +49,11 @@ class _Linear(torch.autograd.Function):
         if torch.is_grad_enabled():  # a gradient of the gradient is wanted, which only torch's own products have
             of_weight = rows.T @ x.reshape(len(rows), -1) if for_weight else None
             return grad @ weight if for_x else None, of_weight, rows.sum(0) if for_bias else None
-        of_weight = _weight_gradient(rows, x, weight) if for_weight else None
+        of_weight = weight_gradient(rows, x, weight) if for_weight else None
         return product(grad, weight.T) if for_x else None, of_weight, rows.sum(0) if for_bias else None
 
 
-def _weight_gradient(rows: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def weight_gradient(rows: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """As that of a 1×1 convolution over channels-last pixels, which needs no transposed copy."""
     images = math.gcd(len(rows), 16)
     grad, x = (tensor.reshape(images, 1, len(rows) // images, -1).permute(0, 3, 1, 2) for tensor in (rows, x))

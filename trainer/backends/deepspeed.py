@@ -49,6 +49,12 @@ def file_settings() -> dict[str, Any]:
         raise InputError(f"cannot read deepspeed_config_file {path}: {error}") from error
 
 
+def named_precision() -> str | None:
+    """That which the launcher's deepspeed_config_file turns on, or fp32 if it turns bf16 off."""
+    enabled = {dtype: file_settings().get(dtype, {}).get("enabled") for dtype in ("bf16", "fp16")}
+    return next((dtype for dtype in enabled if enabled[dtype] is True), "fp32" if enabled["bf16"] is False else None)
+
+
 def shards_weights() -> bool:
     if asked_strategy() != "DeepSpeed":
         return False
@@ -128,6 +134,7 @@ class _Stretch(NamedTuple):
 class DeepSpeedBackend(Backend):
     sharded = True
     keeps_gradients = False
+    can_be_split_anew = False
 
     _stretches: dict[str, _Stretch]
     engine: Any
@@ -321,6 +328,15 @@ class DeepSpeedBackend(Backend):
     def grad_norm(self, reported: Any) -> Tensor:
         # After a skipped step ZeRO-3 still reports the norm of the step before.
         return super().grad_norm(math.nan if self._zero.overflow else float(reported))
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Without gradients, since the engine would add them to its own."""
+        with self.evaluating(alone=False), torch.no_grad():
+            yield
+
+    def trial_gradients(self, loss: Tensor) -> list[Tensor]:
+        return []
 
     def runs_alone(self) -> bool:
         return self._stage < 3

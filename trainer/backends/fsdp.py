@@ -3,14 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import accelerate.utils
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.backends import deferred_models
 from trainer.backends.blocks import refuse_sparse, repeated_blocks
@@ -28,7 +27,6 @@ from trainer.backends.private import (
 )
 from trainer.backends.replicated import Backend
 from trainer.backends.stored import Stored
-from trainer.backends.tuning import is_compiled
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import say, warn
@@ -78,7 +76,7 @@ class FSDPBackend(Backend):
         from torch.distributed.fsdp import MixedPrecisionPolicy
 
         super().adapt(config, is_first)
-        accelerator, plugin = self.accelerator, self.accelerator.state.fsdp_plugin
+        plugin = self.accelerator.state.fsdp_plugin
         known = {type(module).__name__ for module in self.model.modules()}
         named = set(filter(None, plugin.transformer_cls_names_to_wrap or []))
         if is_first and (missing := named - known):
@@ -94,8 +92,6 @@ class FSDPBackend(Backend):
             )
         if (policy := plugin.mixed_precision_policy) is not None:
             plugin.mixed_precision_policy = MixedPrecisionPolicy(policy.param_dtype, reduce_dtype=torch.float32)
-        # A compiled root would trace FSDP's hooks; compiled blocks stay between them.
-        accelerator.state.dynamo_plugin.use_regional_compilation = True
         if is_first:
             self._patches.enter_context(assignable_shards())
         refuse_sparse(self.model, "FSDP")
@@ -130,8 +126,6 @@ class FSDPBackend(Backend):
             if _shares_its_embedding_widely(given):  # Accelerate would put it into two units. Unseen, it is the root's
                 for name in ("get_input_embeddings", "get_output_embeddings"):
                     stack.enter_context(replaced(given, name, lambda: None))
-            if is_compiled(self.accelerator) and not hasattr(accelerate.utils, "compile_regions_fsdp2"):
-                stack.enter_context(self._compiled_by_us())
             # Older releases of Accelerate take a model only with an optimizer. The loop's own are prepared afterwards.
             prepared = Accelerator.prepare(self.accelerator, given, torch.optim.SGD([{"params": []}]))[0]
         if first_values:
@@ -150,12 +144,26 @@ class FSDPBackend(Backend):
     def state_device(self) -> torch.device:
         return torch.device("cpu") if offloads() else self.accelerator.device
 
-    def _compiled_by_us(self) -> AbstractContextManager[None]:
-        """Older releases of Accelerate would compile a copy of the model. This compiles its blocks in place."""
-        plugin = self.accelerator.state.dynamo_plugin
-        for block in repeated_blocks(self.model):
-            self._replace_forward(block, torch.compile(block.forward, **plugin.to_kwargs()))
-        return replaced(plugin, "backend", accelerate.utils.DynamoBackend.NO)
+    @property
+    def survives_errors(self) -> bool:
+        """Older releases of torch cannot clear up after a pass that was cut off."""
+        return hasattr(self._units[0], "reset_iter_state")
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if self.survives_errors:
+                self._units[0].reset_iter_state()
+            raise
+        finally:
+            self.release()
+            self.model.zero_grad()
+
+    def trial_gradients(self, loss: Tensor) -> list[Tensor]:
+        loss.backward()
+        return list(self.gradients().values())
 
     def place_frozen(self) -> None:
         self.prepare(self.model, [])

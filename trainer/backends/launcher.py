@@ -37,6 +37,7 @@ class Launch:
     cpu: bool = False
     threads_chosen: bool = False
     script: str = "train.py ..."
+    precision: str | None = None
 
 
 def env_flag(name: str) -> bool:
@@ -96,17 +97,20 @@ def read_launch() -> Launch:
     cpu = env_flag("ACCELERATE_USE_CPU")
     accumulation = number(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"), int)
     clip = number(os.environ.get("ACCELERATE_GRADIENT_CLIPPING"), float)
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() or None
     found = _find_launcher()
     if found is None:
-        return Launch(None, None, accumulation, clip, cpu, "OMP_NUM_THREADS" in os.environ)
+        return Launch(None, None, accumulation, clip, cpu, "OMP_NUM_THREADS" in os.environ, precision=precision)
     process, kind, words = found
+    given = _accelerate_settings(words) if kind == "accelerate" else {}
+    if given and precision == "no" and not given.get("mixed_precision"):  # it passes that on when nothing was named
+        precision = None
     try:
         threads_chosen = "OMP_NUM_THREADS" in process.environ()
     except psutil.Error:
         threads_chosen = True
     if kind == "torchrun" or _alone:
-        return Launch(process, None, accumulation, clip, cpu, threads_chosen)
-    given = _accelerate_settings(words)
+        return Launch(process, None, accumulation, clip, cpu, threads_chosen, precision=precision)
     script = [*(["-m"] if given.get("module") else []), given["training_script"], *given["training_script_args"]]
     return Launch(
         launcher=process,
@@ -116,6 +120,7 @@ def read_launch() -> Launch:
         cpu=cpu or bool(given.get("use_cpu")),
         threads_chosen=threads_chosen or "num_cpu_threads_per_process" in given,
         script=shlex.join(script),
+        precision=precision,
     )
 
 

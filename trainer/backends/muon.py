@@ -1,4 +1,4 @@
-"""Muon for matrices and convolution kernels, in fp32, on whole tensors and on any strategy's shards.
+"""Muon for matrices and convolution kernels, on whole tensors and on any strategy's shards.
 
 Muon (Jordan et al., 2024) steps along the momentum with its singular values brought near 1. This one also gives each
 row of the step the same size, which is that of a usual AdamW step, so that one rate suits both.
@@ -38,8 +38,12 @@ class FastMuon(Optimizer):
     found_inf: Tensor | None = None
     """As on a fused optimizer: if it is above 0, the step changes nothing."""
 
-    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """`dtype` is that of the matrix products. The momentum and the update are fp32."""
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        self._dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -48,8 +52,9 @@ class FastMuon(Optimizer):
             for matrix in itertools.chain.from_iterable(map(self._matrices_in, group["params"])):
                 weight = matrix.weight
                 alike.setdefault((weight.shape, weight.start is None, weight.data.device), []).append(matrix)
-            for (shape, *_), matrices in alike.items():
-                count = max(1, _STACK_ELEMENTS // math.prod(shape))
+            for (shape, is_whole, _), matrices in alike.items():
+                sharers = 1 if is_whole else dist.get_world_size(matrices[0].holders)
+                count = max(1, _STACK_ELEMENTS // math.prod(shape)) * sharers
                 for first in range(0, len(matrices), count):
                     self._update(matrices[first : first + count], group["lr"], group["weight_decay"])
 
@@ -78,9 +83,9 @@ class FastMuon(Optimizer):
         torch._foreach_copy_([piece.data for piece in momenta], _split(momentum, momenta))
         direction = gradient.lerp_(momentum, _MOMENTUM)
         if weights[0].start is None:
-            step = balanced(direction.view(len(weights), weights[0].shape[0], -1)).reshape(-1)
+            step = balanced(direction.view(len(weights), weights[0].shape[0], -1), self._dtype).reshape(-1)
         else:
-            step = _balanced_in_shards(direction, weights, holders)
+            step = _balanced_in_shards(direction, weights, holders, self._dtype)
         step.add_(_joined(weights), alpha=weight_decay).mul_(rate)
         torch._foreach_sub_([piece.data for piece in weights], _split(step, weights))
 
@@ -94,33 +99,50 @@ def _split(joined: Tensor, like: tuple[Piece, ...]) -> list[Tensor]:
     return [part.view(piece.data.shape) for part, piece in zip(parts, like, strict=True)]
 
 
-def _balanced_in_shards(direction: Tensor, pieces: tuple[Piece, ...], holders: Any) -> Tensor:
-    """Each process adds its parts into zeros, which is exact, and keeps its parts of the result."""
-    shape = pieces[0].shape
-    wholes = torch.zeros(len(pieces), math.prod(shape), device=PartialState().device)
+def _balanced_in_shards(direction: Tensor, pieces: tuple[Piece, ...], holders: Any, dtype: torch.dtype) -> Tensor:
+    """The matrices are dealt out. Each process gets its own whole, as a sum with zeros, which is exact."""
+    shape, device, parts = pieces[0].shape, PartialState().device, _split(direction, pieces)
+    count = math.ceil(len(pieces) / dist.get_world_size(holders))
+    shares = [slice(first, first + count) for first in range(0, len(pieces), count)]
+    own_share, own = dist.get_rank(holders), None
 
-    def own_parts(stack: Tensor) -> list[Tensor]:
-        return [whole[piece.start :][: piece.data.numel()] for whole, piece in zip(stack, pieces, strict=True)]
+    def room(share: slice) -> tuple[Tensor, list[Tensor]]:
+        """For whole matrices, and the places of this process's parts in them."""
+        wholes = torch.zeros(len(pieces[share]), math.prod(shape), device=device)
+        places = zip(wholes, pieces[share], strict=True)
+        return wholes, [whole[piece.start :][: piece.data.numel()] for whole, piece in places]
 
-    torch._foreach_copy_(own_parts(wholes), _split(direction.to(wholes.device), pieces))
-    dist.all_reduce(wholes, group=holders)
-    return torch.cat(own_parts(balanced(wholes.view(len(pieces), shape[0], -1)).flatten(1))).to(direction.device)
+    for owner, share in enumerate(shares):
+        wholes, places = room(share)
+        torch._foreach_copy_(places, [part.reshape(-1).to(device) for part in parts[share]])
+        dist.reduce(wholes, group=holders, group_dst=owner)
+        own = wholes if owner == own_share else own
+    if own is not None:
+        own = balanced(own.view(len(own), shape[0], -1), dtype).flatten(1)
+    steps = []
+    for owner, share in enumerate(shares):
+        wholes, places = room(share)
+        if own is not None and owner == own_share:
+            wholes.copy_(own)
+        dist.broadcast(wholes, group=holders, group_src=owner)
+        steps.append(torch.cat(places))
+    return torch.cat(steps).to(direction.device)
 
 
-def balanced(stack: Tensor) -> Tensor:
+def balanced(stack: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Each of (count, rows, columns) made nearly orthogonal, and then its rows of one size."""
     is_tall = stack.shape[1] > stack.shape[2]
     x = stack.mT if is_tall else stack
-    x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-20)
+    x = (x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-20)).to(dtype)
     for number, (a, b, c) in enumerate(_ROUNDS):
         gram = x @ x.mT
         if number == 0:  # its norm bounds the largest singular value more tightly than the matrix's own
-            scale = _LARGEST_SINGULAR_VALUE**2 / (torch.linalg.matrix_norm(gram, keepdim=True) + 1e-20)
+            scale = _LARGEST_SINGULAR_VALUE**2 / (torch.linalg.matrix_norm(gram.float(), keepdim=True) + 1e-20)
             x, gram = x.mul_(scale.sqrt()), gram.mul_(scale)
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         x = factor @ x
-    x = x.mT if is_tall else x
+    x = (x.mT if is_tall else x).float()
     sizes = torch.linalg.vector_norm(x, dim=2, keepdim=True) / math.sqrt(x.shape[2])
     # A row that holds little but rounding errors must stay small, or launches would drift apart.
     return x * (_STEP_SIZE / sizes.clamp_min(0.02 / math.sqrt(max(x.shape[1:]))))

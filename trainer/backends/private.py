@@ -15,6 +15,10 @@ from torch.utils import _python_dispatch, _pytree
 # torch documents these as the way to intercept operators, and keeps them in private modules.
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 outside_dispatch_modes = _python_dispatch._disable_current_modes
+# A plain Library keeps its kernels registered until Python collects it.
+scoped_library = torch.library._scoped_library
+# A custom operator's body runs with this or without, by its caller, and a compiled function would tell the two apart.
+without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 leaves_of, map_leaves = _pytree.tree_leaves, _pytree.tree_map
 
 
@@ -29,6 +33,36 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         vars(owner).pop(name, None)
         if before is not None:
             vars(owner)[name] = before
+
+
+@contextmanager
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """A library's switch, for the length of the block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def without_duck_shapes() -> AbstractContextManager[None]:
+    """The compiler takes sizes that are equal in the first batch for one size, and compiles again once they differ."""
+    from torch.fx.experimental import _config
+
+    return setting(_config, "use_duck_shape", False)
+
+
+def settle_buckets(ddp: DistributedDataParallel) -> None:
+    """Without its search, DDP regroups its buckets after one backward pass, which reorders the sums over three ranks.
+
+    A resume would do that at another step. So it is done now, after a pass of zeros in the parameters' order.
+    """
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    total: Any = sum(parameter.sum() * 0 for parameter in ddp.parameters() if parameter.requires_grad)
+    total.backward()
+    ddp.reducer._rebuild_buckets()
 
 
 def rebuild_reducer(ddp: DistributedDataParallel) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from typing import Any
 
@@ -25,7 +25,8 @@ from trainer.backends.buckets import GradientBuckets
 from trainer.backends.buffers import Buffers, saved_buffers
 from trainer.backends.naming import state_dict_names
 from trainer.backends.piece import Piece
-from trainer.backends.private import rebuild_reducer, replaced
+from trainer.backends.precision import refuse_scaling_half_weights
+from trainer.backends.private import rebuild_reducer, replaced, settle_buckets
 from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.errors import InputError
@@ -41,6 +42,10 @@ class Backend:
     """Whether the loop is known to hold on to no gradient after `zero_grad`."""
     is_about_to_resume = False
     """Whether the loop is known to read no trained weight before a checkpoint replaces it."""
+    uses_every_parameter = False
+    """Whether each step is known to give every trained weight a gradient."""
+    can_be_split_anew = True
+    """Whether the accumulation may change after `prepare`."""
     buffers_kind = Buffers
 
     def __init__(self, accelerator: Accelerator, model: nn.Module, ranks: Ranks) -> None:
@@ -61,6 +66,8 @@ class Backend:
         self._replace_forward(self.model, self.model.forward)
         self._patches.callback(_forget_preparation, self.model)
         device, precision = self.accelerator.device, self.accelerator.mixed_precision
+        if self.accelerator.scaler is not None and device.type != "cpu":
+            refuse_scaling_half_weights(self.parameters.items())
         self._patches.enter_context(recurrent.adapted(self.model, device, precision))
         if config.activation_checkpointing or self._launcher_recomputes():
             if not (blocks := repeated_blocks(self.model) or repeated_sequences(self.model)) and is_first:
@@ -95,12 +102,19 @@ class Backend:
         in_buckets = self.accelerator.use_distributed and self.may_reuse_gradients
         # DDP refuses a model that has nothing to train.
         untrained = not any(parameter.requires_grad for parameter in given.parameters())
-        with self._buckets.taking(given) if in_buckets and not untrained else nullcontext():
+        searches = not (in_buckets and self.uses_every_parameter)
+        with ExitStack() as stack:
+            if in_buckets and not untrained:
+                stack.enter_context(self._buckets.taking(given))
+            if not searches:
+                stack.enter_context(replaced(self.accelerator.ddp_handler, "find_unused_parameters", False))
             self.attach(self.accelerator.prepare_model(given, evaluation_mode=untrained))
-        for wrapper in self._ddp_wrappers():
-            # Or DDP would move every input to the GPU, also lengths that `pack_padded_sequence` needs on the CPU.
-            wrapper.device_ids = None
-        if self.accelerator.use_distributed:
+            for wrapper in self._ddp_wrappers():
+                # Or DDP would move every input to the GPU, also lengths that `pack_padded_sequence` needs on the CPU.
+                wrapper.device_ids = None
+                if not searches:
+                    settle_buckets(wrapper)
+        if self.accelerator.use_distributed and searches:
             _spend_unused_parameter_warning(self.accelerator.device)
         return []
 
@@ -225,6 +239,25 @@ class Backend:
     def grad_norm(self, reported: Any) -> Tensor:
         whole = reported.full_tensor() if hasattr(reported, "full_tensor") else reported
         return torch.as_tensor(whole, dtype=torch.float32, device=self.accelerator.device)
+
+    @property
+    def survives_errors(self) -> bool:
+        """Whether the run can go on after an error inside `trying`."""
+        return True
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """For a pass that is no part of a step."""
+        with ExitStack() as stack:
+            stack.callback(self.model.zero_grad)
+            for wrapper in self._ddp_wrappers():
+                stack.enter_context(wrapper.no_sync())
+            yield
+
+    def trial_gradients(self, loss: Tensor) -> list[Tensor]:
+        """Inside `trying`. They bypass `grad`, whose hooks would tell DDP."""
+        trained = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
+        return list(torch.autograd.grad(loss, trained, materialize_grads=True))
 
     def runs_alone(self) -> bool:
         """Whether `evaluating(alone=True)` is possible, in which a forward pass needs no other process."""

@@ -15,7 +15,6 @@ from trainer.backends.ordered_buffers import OrderedBuffers
 from trainer.backends.ordered_sum import OrderedSum
 from trainer.backends.ranks import Ranks
 from trainer.backends.replicated import Backend
-from trainer.backends.tuning import is_compiled
 from trainer.errors import InputError
 
 _EVEN_PASSES = (
@@ -24,13 +23,13 @@ _EVEN_PASSES = (
 )
 
 
-def refuse_the_launch(accelerator: Accelerator, strategy: str) -> None:
+def refuse_the_launch(strategy: str, is_compiled: bool) -> None:
     if strategy not in ("single", "DDP"):
         raise InputError(
             f"--same-bits does not work under {strategy}, whose sums and updates depend on where the weights are cut. "
             "Use accelerate_configs/ddp.yaml, or drop the flag"
         )
-    if is_compiled(accelerator):
+    if is_compiled:
         raise InputError(
             "--same-bits does not work with a compiled model, whose kernels depend on the batches that each process "
             "has seen. Drop --compile or the launcher's dynamo_backend, or drop --same-bits"

@@ -1,7 +1,6 @@
 """The fast settings of torch and Accelerate, for the length of a run."""
 
 import inspect
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from trainer.backends import cpu, cpu_linear
+from trainer.backends.private import setting
 from trainer.config import Config
 
 # Accelerate searches the installed packages for this one in every optimizer step.
@@ -27,29 +27,19 @@ def remember_signature(optimizer: Any) -> None:
     optimizer.zero_grad = zero_grad
 
 
-def is_compiled(accelerator: Accelerator) -> bool:
-    return bool(accelerator.state.dynamo_plugin.backend.value != "NO")
-
-
 @contextmanager
 def tuned(accelerator: Accelerator, model: nn.Module, config: Config, sharded: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        deterministic = config.deterministic or config.same_bits
         if accelerator.num_processes > 1:
             # Accelerate and DeepSpeed call these by their old names, which is nothing that a user can mend.
             warnings.filterwarnings("ignore", r"`(broadcast_buffers|torch\.distributed\.\w+)` is dep", FutureWarning)
         if accelerator.device.type == "cuda":
             stack.enter_context(_tf32())
-            stack.enter_context(_setting(torch.backends.cudnn, "benchmark", not deterministic))
         if accelerator.device.type == "cpu":
             cpu.keep_freed_memory(sharded)
-            plain = accelerator.mixed_precision == "no" and not is_compiled(accelerator)
+            plain = accelerator.mixed_precision == "no" and not config.compile
             if plain and cpu_linear.is_faster():
                 stack.enter_context(cpu_linear.through_onednn(model))
-        if deterministic and not torch.are_deterministic_algorithms_enabled():
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-            stack.callback(torch.use_deterministic_algorithms, False)
         if sharded:  # both engines cut parameters up by their row-major layout
             for parameter in model.parameters():
                 parameter.data = parameter.data.contiguous()
@@ -64,15 +54,5 @@ def _tf32() -> Iterator[None]:
         yield
         return
     # Through the older switch, which Accelerate and the compiler still read.
-    with _setting(matmul, "fp32_precision", "none"), _setting(matmul, "allow_tf32", True):
+    with setting(matmul, "fp32_precision", "none"), setting(matmul, "allow_tf32", True):
         yield
-
-
-@contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

@@ -63,6 +63,8 @@ def flags_of(kind: type, defaults: dict[str, Any]) -> Iterator[Flag]:
         if types[field.name] is bool:
             opposite = f"--no-{spelling[2:]}" if default is True else None
             yield Flag(field.name, ", ".join(filter(None, (spelling, opposite))), meaning, opposite and "on")
+        elif types[field.name] == bool | None:
+            yield Flag(field.name, f"{spelling}, --no-{spelling[2:]}", meaning, {True: "on", False: "off"}.get(default))
         else:
             yield Flag(field.name, f"{spelling} {_placeholder(types[field.name])}", meaning, _shown(default))
 

@@ -4,21 +4,27 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainer.backends.ranks import Ranks
 from trainer.config import Config
-from trainer.data.examples import Loaded, make_examples
+from trainer.data.examples import Job, Loaded, SeededTransform, make_examples
+from trainer.data.fingerprint import digest
 from trainer.data.opening import Data
 from trainer.data.orders import Position, counts_at, progress_at, training_jobs
-from trainer.data.placement import to_device
+from trainer.data.placement import map_tensors, to_device
 from trainer.data.readers import Readers
 from trainer.data.records import SKIPPED, Tally
 from trainer.data.workers import Workers, worker_count
+from trainer.messages import say
 from trainer.seeding import derive, seed_globals
 from trainer.task import Task
+
+_TRIED_ROWS = 16
 
 
 class Batches:
@@ -26,7 +32,7 @@ class Batches:
 
     def __init__(self, task: Task, data: Data, config: Config, ranks: Ranks, device: torch.device) -> None:
         self._task, self._data, self._config, self._ranks, self._device = task, data, config, ranks, device
-        examples = make_examples(task, data, config, training=True)
+        self._examples = examples = make_examples(task, data, config, training=True)
         # Processes talk while they cut batches, so all must cut as far ahead of the loop.
         count = min(ranks.gather(worker_count(examples, data, config, device)))
         self._workers, self._reseeds = Workers(examples, count, device), examples.uses_globals
@@ -35,6 +41,24 @@ class Batches:
         self._position: Position | None = None
         self._replaced = Tally(config.skip_bad_rows)
         self.seconds_waited = 0.0
+
+    def move_to_the_device(self) -> None:
+        """Before the first batch, where the transform offers it. The batches stay the same to the bit."""
+        plain, transform = self._examples, self._task.transform
+        if plain.rows is None or plain.collate or self._config.workers or not isinstance(transform, SeededTransform):
+            return
+        if (whole_batches := transform.for_whole_batches(plain.rows, self._device)) is None:
+            return
+        fast, job = replace(plain, whole_batches=whole_batches), Job(np.arange(_TRIED_ROWS) % len(plain.rows), 0)
+        found, expected = (digest(map_tensors(way[job].batches, torch.Tensor.cpu)) for way in (fast, plain))
+        if found != expected:
+            say("this run goes without its data on the device: it gives other batches")
+            return
+        self._examples, self._workers = fast, Workers(fast, 0, self._device)
+
+    def split_into(self, micro_batch_size: int) -> None:
+        """Before the first batch."""
+        self._examples.micro_batch_size = micro_batch_size
 
     def __iter__(self) -> "Batches":
         return self

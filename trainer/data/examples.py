@@ -20,10 +20,13 @@ from trainer.data.placement import pinned
 from trainer.data.records import Tally
 from trainer.data.stream import Stream
 from trainer.errors import BadRecord, InputError, TrainerError
-from trainer.seeding import derive, seed_globals
+from trainer.seeding import derive, derive_each, seed_globals
 from trainer.task import Task
 
 _REPLACEMENTS, _SPARES_TRIED, _RESERVE = 100, 10, 16
+
+WholeBatches = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
+"""Row numbers with their seeds and epochs, to a collated batch."""
 
 
 class SeededTransform:
@@ -31,6 +34,10 @@ class SeededTransform:
 
     def __call__(self, row: Any, seed: int = 0, epoch: int = 0) -> Any:
         raise NotImplementedError
+
+    def for_whole_batches(self, rows: Rows, device: torch.device) -> WholeBatches | None:
+        """A faster way to the same batches, from a copy of the rows on the device. None if there is none."""
+        return None
 
 
 @dataclass
@@ -78,6 +85,7 @@ class Examples:
     """A stream's first rows, for a corrupt one whose spares are corrupt too."""
     sources: dict[str, "Examples"] = field(default_factory=dict)
     """Those of a mixture."""
+    whole_batches: WholeBatches | None = None
 
     def __getitem__(self, job: Job) -> Loaded:
         loaded = Loaded(Tally(self.skip_bad, quiet=True))
@@ -106,7 +114,11 @@ class Examples:
     def _load(self, job: Job, start: int, loaded: Loaded) -> None:
         items = job.items[start : start + self.micro_batch_size]
         size, batch = len(items), None
-        if self.rows is not None and self.transform is None and self.collate is None and not self._would_round:
+        if self.rows is not None and self.whole_batches:
+            places = range(job.first + start, job.first + start + size)
+            seeds = derive_each(self.seed, "example", self.training, last=places)
+            batch = self.whole_batches(items, seeds, np.arange(places.start, places.stop) // len(self.rows))
+        elif self.rows is not None and self.transform is None and self.collate is None and not self._would_round:
             batch = self.rows.stacked(items)
         if batch is None:
             spares = job.spares[start : start + self.micro_batch_size]

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.speed.head import Head
+
 _TIE_ABOVE = 1024
 
 
@@ -76,7 +78,7 @@ class GPT(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
-        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head = Head(width, vocabulary, bias=False)
         nn.init.normal_(self.head.weight, std=0.02)
         if vocabulary > _TIE_ABOVE:  # two such tables would dwarf the blocks
             self.embedding.weight = self.head.weight
@@ -86,8 +88,14 @@ class GPT(nn.Module):
         angles = torch.cat([angles, angles, torch.zeros_like(angles)], 1)
         self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], -1), persistent=False)
 
-    def forward(self, tokens: Tensor, last: Tensor | None = None, caches: list[KeyValueCache] | None = None) -> Tensor:
-        """(batch, length) token ids to (batch, length, vocabulary) logits.
+    def forward(
+        self,
+        tokens: Tensor,
+        last: Tensor | None = None,
+        caches: list[KeyValueCache] | None = None,
+        targets: Tensor | None = None,
+    ) -> Tensor:
+        """(batch, length) token ids to (batch, length, vocabulary) logits, or to the summed loss of `targets`.
 
         To generate, give the position of each sequence's `last` token, and get the logits of that one alone. Once the
         `caches`, one a block, have seen the prompts, `tokens` holds only that token.
@@ -96,7 +104,7 @@ class GPT(nn.Module):
         if last is None:
             for block in self.blocks:
                 x = block(x, turns)
-            return self.head(self.norm(x))
+            return self.head(self.norm(x), targets)
         goes_on = bool(caches and caches[0].states is not None)
         turns = self.turns[last][:, None] if goes_on else turns
         for number, block in enumerate(self.blocks):

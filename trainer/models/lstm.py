@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from trainer.speed.head import Head
+
 
 class LSTMModel(nn.Module):
     def __init__(self, vocabulary: int, layers: int, width: int, dropout: float) -> None:
@@ -11,10 +13,11 @@ class LSTMModel(nn.Module):
         self.layers = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for _ in range(layers))
         self.dropout = nn.Dropout(dropout)
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, vocabulary)
+        self.head = Head(width, vocabulary)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Token ids to logits, or to the summed loss of `targets`."""
         x = self.embedding(tokens)
         for layer in self.layers:
             x = x + layer(self.dropout(x))[0]
-        return self.head(self.dropout(self.norm(x)))
+        return self.head(self.dropout(self.norm(x)), targets)

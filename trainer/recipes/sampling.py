@@ -8,7 +8,6 @@ from torch import Tensor
 
 from trainer.errors import InputError
 
-IGNORED = -100
 """The target of a position that is not learnt."""
 
 

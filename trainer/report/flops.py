@@ -1,6 +1,7 @@
 """How many operations a model does, and how many the device can do."""
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,21 +13,57 @@ from torch import Tensor, nn
 
 from trainer.backends import cpu_linear
 
+# TFLOP/s in half precision, dense and summed in fp32, from the makers' data sheets. The first match counts.
+_PEAKS = {
+    "B200": 2250,
+    "H100 PCIe": 756,
+    "H[12]00 NVL": 835,
+    "G?H200|H100": 989,
+    "A100|A800": 312,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "A40": 150,
+    "A10": 125,
+    "RTX A6000": 155,
+    "RTX 4090$": 165,
+    "RTX 3090$": 71,
+    "V100-SXM2": 125,
+    "T4": 65,
+    "MI300X": 1307,
+}
+
+
+def peak_rate(device_name: str, precision: str) -> float | None:
+    """Operations a second, for a whole card that we know."""
+    if precision not in ("bf16", "fp16") or "MIG" in device_name:
+        return None
+    return next(
+        (1e12 * peak for card, peak in _PEAKS.items() if re.search(rf"\b({card})\b", device_name.rstrip(")"))), None
+    )
+
 
 @contextmanager
 def counting_flops(model: nn.Module) -> Iterator[list[int]]:
     """Collects the forward and backward operations of each linear or convolution layer that runs inside."""
     counts: list[int] = []
 
-    def count(layer: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def count(layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:  # evaluated, or recomputed
             return
-        linear = isinstance(layer, nn.Linear)
-        fan_in = layer.in_features if linear else layer.in_channels // layer.groups * math.prod(layer.kernel_size)
+        # A subclass may take and return anything, as a router or a head with its loss does.
+        if isinstance(layer, nn.Linear) and inputs and isinstance(inputs[0], Tensor):
+            multiplications = inputs[0].numel() * layer.out_features
+        elif isinstance(layer, nn.Linear) and isinstance(output, Tensor):
+            multiplications = output.numel() * layer.in_features
+        elif isinstance(output, Tensor):
+            multiplications = output.numel() * layer.in_channels // layer.groups * math.prod(layer.kernel_size)
+        else:
+            return
         # Not `layer.weight`: reading a parametrised one computes it, which for a spectral norm changes the model.
         learns = any(parameter.requires_grad for parameter in layer.parameters())
         products = 1 + learns + any(getattr(x, "requires_grad", False) for x in inputs)
-        counts.append(2 * fan_in * output.numel() * products)
+        counts.append(2 * multiplications * products)
 
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     hooks = [layer.register_forward_hook(count) for layer in model.modules() if isinstance(layer, kinds)]

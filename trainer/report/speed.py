@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from accelerate import Accelerator
 
-from trainer.backends.device import peak_memory
+from trainer.backends.device import device_name, peak_memory
 from trainer.messages import warn
-from trainer.report.flops import matmul_rate
+from trainer.report.flops import matmul_rate, peak_rate
 
 _SLOW_DATA_SECONDS = 2.0
 
@@ -56,7 +56,7 @@ class Speed:
             if self._compiling_steps == 5:
                 warn(
                     "torch.compile keeps recompiling, which is slower than not compiling. Keep shapes and Python "
-                    "values the same from step to step, or drop --compile; TORCH_LOGS=recompiles names the cause"
+                    "values the same from step to step, or add --no-compile; TORCH_LOGS=recompiles names the cause"
                 )
 
     @contextmanager
@@ -84,5 +84,7 @@ class Speed:
                 rate = matmul_rate(accelerator.device, accelerator.mixed_precision) * accelerator.num_processes
             figures["perf/flops_per_second"] = self.flops * self._count / seconds
             figures["perf/flops_share"] = figures["perf/flops_per_second"] / rate
+            if peak := peak_rate(device_name(accelerator.device), accelerator.mixed_precision):
+                figures["perf/mfu"] = figures["perf/flops_per_second"] / (peak * accelerator.num_processes)
         self._since, self._steps, self._count, self._waited = time.perf_counter(), 0, 0, 0.0
         return figures

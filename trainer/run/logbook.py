@@ -9,7 +9,7 @@ from typing import Any, Self
 from trainer.backends.device import device_name
 from trainer.backends.launcher import command_line
 from trainer.backends.piece import Piece
-from trainer.backends.tuning import is_compiled
+from trainer.backends.precision import precision_of
 from trainer.checkpoint.reader import Checkpoint
 from trainer.data.batches import Batches
 from trainer.data.description import describe_training, size_in_words
@@ -23,12 +23,17 @@ from trainer.run.assets import write_assets
 from trainer.run.opening import Opened
 from trainer.run.record import write_record
 from trainer.signals import Interrupted
+from trainer.speed.determinism import is_deterministic
+from trainer.training.fast_paths import COMPILING, FastPaths
 from trainer.training.learners import Learners
 from trainer.training.ledger import Ledger
 
 
 class Logbook:
-    def __init__(self, opened: Opened, learners: Learners, ledger: Ledger, batches: Batches) -> None:
+    def __init__(
+        self, opened: Opened, learners: Learners, ledger: Ledger, batches: Batches, fast_paths: FastPaths
+    ) -> None:
+        self._fast_paths = fast_paths
         self._opened, self._learners, self._ledger, self._batches = opened, learners, ledger, batches
         task = opened.setup.task
         self.speed = Speed(opened.accelerator, opened.setup.config.batch_size, task.count is not None, task.flops)
@@ -43,7 +48,7 @@ class Logbook:
             "device": accelerator.device.type,
             "processes": accelerator.num_processes,
             "strategy": self._learners.first.backend.describe(),
-            "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
+            "precision": precision_of(accelerator),
         }
 
     def announce(self) -> None:
@@ -51,8 +56,10 @@ class Logbook:
         config, launch = setup.config, self._launch()
         processes = "1 process" if launch["processes"] == 1 else f"{launch['processes']} processes"
         parts = [f"device {device_name(accelerator.device)}", processes, launch["strategy"], launch["precision"]]
-        if is_compiled(accelerator):
-            parts.append(f"compiled ({accelerator.state.dynamo_plugin.backend.value.lower()})")
+        chosen = {COMPILING: bool(config.compile)} | self._fast_paths.chosen
+        parts.append(f"compiled ({self._fast_paths.compiler.backend})" if chosen.pop(COMPILING) else "eager")
+        parts += [name for name, is_taken in chosen.items() if is_taken]
+        parts.append("deterministic" if is_deterministic(config) else "not deterministic")
         say(" | ".join(part for part in parts if part != "single"))
         split = f"{config.micro_batch_size} micro × {config.grad_accum} accumulation × {processes}"
         say(f"batch {config.batch_size} = {split} | {config.steps:,} steps")
@@ -76,15 +83,17 @@ class Logbook:
         if resting := [name for name, training in modes.items() if not training and modes[name.rpartition(".")[0]]]:
             say(f"left in eval mode, as the task has them: {listing(resting, 3)}")
 
-    def begin(self, checkpoint: Checkpoint | None) -> None:
-        self._opened.ranks.on_main(lambda: self._begin_on_main(checkpoint))
+    def begin(self, checkpoint: Checkpoint | None, choices: dict[str, Any]) -> None:
+        self._opened.ranks.on_main(lambda: self._begin_on_main(checkpoint, choices))
         if self._opened.setup.config.histogram_every and not self._learners.first.backend.keeps_gradients:
             warn("DeepSpeed drops the gradients inside its step, so --histogram-every logs the weights only")
-        if self.speed.flops is None and not is_compiled(self._opened.accelerator):  # hooks would be compiled in
+        if self.speed.flops is None:
+            self.speed.flops = self._fast_paths.flops
+        if self.speed.flops is None and not self._opened.setup.config.compile:  # hooks would be compiled in
             self._flop_counts = self._flop_hooks.enter_context(counting_flops(self._opened.setup.task.model))
         self.speed.start()
 
-    def _begin_on_main(self, checkpoint: Checkpoint | None) -> None:
+    def _begin_on_main(self, checkpoint: Checkpoint | None, choices: dict[str, Any]) -> None:
         opened, launch = self._opened, self._launch()
         state: dict[str, Any] = {"step": 0, "lines_of_this_step": 0, "lines_before": 0, "evaluation_owed": False}
         state |= checkpoint.state if checkpoint else {}
@@ -95,6 +104,7 @@ class Logbook:
             changes.append({"setting": "precision", "from": before["precision"], "to": launch["precision"]})
         facts: dict[str, Any] = {
             "data": opened.data,
+            "choices": choices,
             "launch": launch | {"command": command_line(), "directory": os.getcwd()},
         }
         if opened.mirror:

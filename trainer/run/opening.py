@@ -11,7 +11,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from trainer.backends.deferred_models import is_deferred
-from trainer.backends.launcher import restart_count
+from trainer.backends.launcher import read_launch, restart_count
 from trainer.backends.ranks import Ranks
 from trainer.checkpoint import disk
 from trainer.checkpoint.places import local_copy, place
@@ -21,6 +21,7 @@ from trainer.messages import warn
 from trainer.report.trackers import require_trackers
 from trainer.run.assets import mend_assets
 from trainer.run.changes import allowed_changes
+from trainer.run.choices import with_earlier_choices
 from trainer.run.folder import RunFolder
 from trainer.run.mirror import Mirror
 from trainer.run.warm_start import warm_start
@@ -49,6 +50,11 @@ class Opened:
     """--steps or --epochs, whichever the user gave."""
     resumes: bool
     finished: bool
+    record: dict[str, Any]
+    """config.json as the start before this one left it; empty for a new run."""
+    may_split: bool
+    """Neither a flag nor the launcher says how the batch is split."""
+    insists_on_compiling: bool
 
 
 @contextmanager
@@ -64,6 +70,9 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             lease_number = ranks.on_main(lambda: mirror.lease.number)
             ranks.each(lambda: mirror.join(lease_number, ranks.rank))
         config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
+        record, insists_on_compiling = ranks.on_main(lambda: folder.begun() or {}), bool(config.compile)
+        may_split = not (config.micro_batch_size or config.grad_accum or config.same_bits or read_launch().accumulation)
+        config = with_earlier_choices(config, accelerator, record)
         earlier = _earlier(mirror.stored if mirror else folder, config, ranks)
         release_1_order = ranks.on_main(folder.has_release_1_order)
         accumulation = accelerator.gradient_accumulation_steps
@@ -82,7 +91,21 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         resumes = ranks.on_main(folder.has_progress)
         if init_from is not None and not resumes:
             warm_start(setup.task, init_from, ranks)
-        yield Opened(accelerator, ranks, folder, mirror, setup, data, changes, length_flag, resumes, finished)
+        yield Opened(
+            accelerator=accelerator,
+            ranks=ranks,
+            folder=folder,
+            mirror=mirror,
+            setup=setup,
+            data=data,
+            changes=changes,
+            length_flag=length_flag,
+            resumes=resumes,
+            finished=finished,
+            record=record,
+            may_split=may_split and accumulation == 1,
+            insists_on_compiling=insists_on_compiling,
+        )
     except (OSError, TrainerError) as error:
         folder.verify()  # it may be the cause
         if mirror and isinstance(error, TrainerError):  # a new folder alone would fetch the same run again

@@ -26,12 +26,16 @@ from trainer.run.opening import open_run
 from trainer.run.saving import Saver, open_writer
 from trainer.run.state import RunState
 from trainer.run.stopping import StopRequests
+from trainer.run.tuning import tune
 from trainer.run.validation import Validation
 from trainer.run.warm_start import warm_start_others
 from trainer.seeding import derive, seed_globals
 from trainer.signals import Interrupted
+from trainer.speed.compiling import Compiler, launcher_compiles
+from trainer.speed.determinism import chosen_kernels
 from trainer.task import Build, Result, Task
 from trainer.training.evaluation import Evaluator
+from trainer.training.fast_paths import FastPaths
 from trainer.training.guard import Guard
 from trainer.training.learners import Learners
 from trainer.training.ledger import Ledger
@@ -57,22 +61,26 @@ class Run:
             enter(self._requests)
             enter(self._watchdog)
             if config.same_bits:
-                same_bits.refuse_the_launch(accelerator, strategy_of(accelerator))
+                same_bits.refuse_the_launch(strategy_of(accelerator), config.compile or launcher_compiles(accelerator))
                 enter(same_bits.on_one_thread())
             ranks = enter(Ranks())
             self._clock = watched.clock = Clock(config, ranks, self._requests)
             self._opened = opened = enter(open_run(accelerator, build, config, ranks))
             self._require_no_stop()
             self.task, self.config = opened.setup.task, opened.setup.config
+            enter(chosen_kernels(self.config, accelerator.device))
+            compiler = enter(closing(Compiler(accelerator)))
             self._learners = learners = enter(closing(Learners(accelerator, self.task, self.config, ranks)))
             learners.models.first.may_reuse_gradients = is_shipped = called_by_the_shipped_loop()
             learners.models.first.is_about_to_resume = is_shipped and opened.resumes
+            learners.models.first.uses_every_parameter = opened.setup.traits.uses_every_parameter
+            self._fast_paths = FastPaths(opened.setup, learners, compiler, ranks)
             self._guard = enter(closing(Guard(learners)))
             self._ledger = Ledger(self.config.max_bad_steps, ranks)
             self._watch = Watch(learners, self._ledger, self.config.steps, ranks)
             self._data = enter(closing(Batches(self.task, opened.setup.train, self.config, ranks, accelerator.device)))
             self._evaluator = enter(closing(Evaluator(opened.setup, opened.data["val"], learners, ranks)))
-            self._logbook = enter(Logbook(opened, learners, self._ledger, self._data))
+            self._logbook = enter(Logbook(opened, learners, self._ledger, self._data, self._fast_paths))
             parts = {"data": self._data, "ledger": self._ledger, "best": self._evaluator.best}
             self._state = RunState(opened, self._clock, learners, self._logbook, parts)
             writer = enter(open_writer(opened))
@@ -113,6 +121,8 @@ class Run:
         """
         opened, clock = self._opened, self._clock
         self._learners.attach(model, optimizer, named)
+        self._cleanup.callback(self._fast_paths.close)
+        choices = {} if opened.finished else tune(opened, self._learners, self._fast_paths, self._data)
         self._logbook.announce()
         if opened.finished:
             clock.step = load_final_model(opened, self._learners, as_built=True)["run_step"]
@@ -124,7 +134,7 @@ class Run:
         self._learners.start_averages(checkpoint)
         self._watch.start()
         self._require_no_stop()
-        self._logbook.begin(checkpoint)
+        self._logbook.begin(checkpoint, choices)
         self._require_no_stop()
         clock.start(shipped_loop=called_by_the_shipped_loop())
         return clock.step

@@ -20,6 +20,7 @@ from trainer.loop import train
 from trainer.messages import quiet, say
 from trainer.run.folder import RunFolder
 from trainer.seeding import borrowed_globals
+from trainer.speed.determinism import reserve_cublas_workspace
 from trainer.task import Build, Loop, Task
 from trainer.tools.probes import Coupled, Failed, Probes, Skipped
 from trainer.training.setup import set_up
@@ -29,7 +30,8 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
     """Print a line for each check, and raise TrainerError if any fails. The run folder is left alone."""
     config, loop = config or Config(), loop or train
     config.validate()
-    fresh = _fresh_tasks(build)
+    reserve_cublas_workspace()
+    config, fresh = replace(config, compile=False), _fresh_tasks(build)
     with tempfile.TemporaryDirectory() as scratch, borrowed_globals(default_device()):
         earlier = RunFolder(scratch).earlier(config.init_from)
         probes = Probes(setup := set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None), earlier))
@@ -88,7 +90,7 @@ class _ShortRuns:
         self._config = replace(config, steps=4, epochs=None, warmup=1, batch_size=size, micro_batch_size=None)
         self._config = replace(self._config, grad_accum=None, save_every=2, eval_every=0, patience=None)
         self._config = replace(self._config, val_rows=config.val_rows if whole_validation else size)
-        self._config = replace(self._config, keep=9, compile=False, deterministic=True, trackers=(), time_limit=None)
+        self._config = replace(self._config, keep=9, deterministic=True, trackers=(), time_limit=None)
 
     def _run(self, name: str) -> dict[str, Any]:
         config = self._config._kept_in(self._scratch / name)

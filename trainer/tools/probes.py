@@ -32,6 +32,7 @@ from trainer.data.records import Tally
 from trainer.errors import TrainerError
 from trainer.messages import listing
 from trainer.seeding import seed_globals
+from trainer.speed.head import IGNORED, LOSS_OPERATORS
 from trainer.training.evaluation import evaluation_mode, without_gradients
 from trainer.training.helpers import helpers_of, place_helpers
 from trainer.training.optim import make_optimizer
@@ -75,6 +76,9 @@ class _CrossEntropySpy(TorchFunctionMode):
                 (scores >= 0).all() and ((scores.sum(min(1, scores.ndim - 1)) - 1).abs() < 1e-3).all()
             )
             kwargs = kwargs | {"label_smoothing": 0.0} if func is F.cross_entropy else kwargs
+        elif func in LOSS_OPERATORS:
+            self.classes, labels = len(args[1]), args[2]
+            _require_in_range(labels[labels != IGNORED].tolist(), self.classes)
         elif getattr(func, "__name__", "") in ("sub", "__sub__") and all(isinstance(arg, Tensor) for arg in args[:2]):
             flat, column = sorted((tuple(arg.shape) for arg in args[:2]), key=len)
             self.broadcast_a_column |= column == (*flat, 1) and flat > (1,)

@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sized
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +18,8 @@ from trainer.backends.device import default_device, peak_memory
 from trainer.config import Config
 from trainer.messages import quiet, say
 from trainer.report.speed import compiled_graphs
-from trainer.task import Build, Loop, Task
+from trainer.speed.estimates import compiles_by_default
+from trainer.task import Build, Loop, RecipeTask, Task
 from trainer.tools.output import print_table
 
 _PHASES = ("data", "forward", "backward", "optimizer")
@@ -41,6 +43,7 @@ class _Trial:
     step_seconds: float = 0.0
     recompiles: int = 0
     state_bytes: int = 0
+    could_compile: bool = True
     device: torch.device = field(default_factory=default_device)
     profiler: Any = None
     _steps_begun: int = 0
@@ -53,8 +56,14 @@ class _Trial:
         def measured_build(*given: Any) -> Task:
             task = build(*given)
             self.state_bytes = sum(p.nbytes * (4 if p.requires_grad else 1) for p in task.model.parameters())
+            if isinstance(task, RecipeTask) and task.config.compile is None:  # as the real run would decide
+                rows = len(task.train_data) if isinstance(task.train_data, Sized) else None
+                real = replace(task.config, steps=asked.steps, epochs=asked.epochs)._resolved(1, 1, rows)
+                task.config.compile = compiles_by_default(task, real)
+            self.could_compile = not getattr(task, "config", config).compile
             return replace(task, flops=task.flops or 0.0)
 
+        asked = config
         with tempfile.TemporaryDirectory() as out, phases.listening(self._enter), quiet(), suppress(_Done):
             never = 10**9
             endless: Any = {"steps": never, "epochs": None, "log_every": never, "eval_every": 0, "save_every": 0}
@@ -165,7 +174,7 @@ def _syncs(trial: _Trial) -> int:
 
 def _verdict(trial: _Trial, shares: dict[str, float], times: dict[int, float], syncs: float, config: Config) -> str:
     if trial.recompiles:
-        return "torch.compile keeps recompiling. Keep shapes and Python values fixed, or drop --compile"
+        return "torch.compile keeps recompiling. Keep shapes and Python values fixed, or add --no-compile"
     # The fewest workers that come within a tenth of the best time.
     best = min(count for count, seconds in times.items() if seconds <= 1.1 * min(times.values()))
     compute = shares["forward"] + shares["backward"]
@@ -181,8 +190,8 @@ def _verdict(trial: _Trial, shares: dict[str, float], times: dict[int, float], s
         return "a step is so small that its fixed costs, the optimizer's included, dominate. Raise --batch-size"
     on_gpu = trial.device.type != "cpu"
     options = {
-        "--compile": not config.compile,
-        "--precision bf16": on_gpu and config.precision is None,
+        "--compile": trial.could_compile,
+        "--precision bf16": on_gpu and config.precision is None and not config._half_precisions,
         "a larger --micro-batch-size": config.micro_batch_size or config.grad_accum,
         "taking .item() and such out of the loss": on_gpu and syncs,
         "more processes, with accelerate_configs/ddp.yaml" if on_gpu else "a GPU": True,

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from trainer.backends.blocks import repeated_blocks, repeated_sequences, sparse_layers
 from trainer.backends.combined import Combined
 from trainer.backends.muon import FastMuon
+from trainer.backends.precision import computes_in_bf16
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import warn
@@ -78,7 +79,7 @@ def _default_optimizer(model: nn.Module, config: Config) -> Optimizer:
     fused = all(parameter.is_floating_point() for members in alike.values() for parameter in members)
     makers: dict[str, Callable[..., Optimizer]] = {
         "adamw": partial(torch.optim.AdamW, weight_decay=config.weight_decay, betas=BETAS, fused=fused),
-        "fast-muon": FastMuon,
+        "fast-muon": partial(FastMuon, dtype=torch.bfloat16 if computes_in_bf16(config) else torch.float32),
         # Scaled so that AdamW's rate and weight decay suit it too.
         "muon": partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw"),
         "sparse": partial(torch.optim.SparseAdam, betas=BETAS),

@@ -1,6 +1,7 @@
 """From a config and a `build` to a task that is ready to train."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,8 @@ from trainer.data.placement import to_device
 from trainer.errors import InputError
 from trainer.messages import listing
 from trainer.seeding import derive, seed_globals
-from trainer.task import Build, Earlier, RecipeTask, Task
+from trainer.speed.estimates import compiles_by_default
+from trainer.task import Build, Earlier, RecipeTask, StepTraits, Task
 from trainer.training.frozen import check_frozen, freeze
 from trainer.training.helpers import helpers_of
 from trainer.training.sums import checked
@@ -34,6 +36,12 @@ class Setup:
     train: Data
     val: dict[str, Single]
     """By name. A task's only set has the empty name."""
+    loss: Callable[..., Any]
+    """As the task came with it."""
+
+    @property
+    def traits(self) -> StepTraits:
+        return self.task.step if isinstance(self.task, RecipeTask) else StepTraits()
 
     def fingerprints(self) -> dict[str, Any]:
         return fingerprints(self.train, self.val)
@@ -66,10 +74,14 @@ def set_up(
     train, val = open_data(task, release_1_order)
     _refuse_unusable_evaluation(task, config, list(val))
     resolved = config._resolved(accumulation, processes, len(train) if isinstance(train, Rows) else None)
+    if resolved.compile is None:
+        resolved.compile = compiles_by_default(task, resolved)
+    if resolved.compile and isinstance(task, RecipeTask):
+        task = replace(task, collate=task.step.collate_of_one_shape or task.collate)
     freeze(task)
     _materialise(task, train, resolved)
     assets = with_adapter_files(task.model, task.assets)
-    return Setup(replace(task, loss=checked(task.loss), assets=assets), resolved, train, val)
+    return Setup(replace(task, loss=checked(task.loss), assets=assets), resolved, train, val, task.loss)
 
 
 def _refuse_unusable_evaluation(task: Task, config: Config, sets: list[str]) -> None:

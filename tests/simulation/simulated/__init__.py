@@ -14,11 +14,12 @@ __all__ = ["NAME", "counters", "install"]
 
 
 def install():
-    from simulated import autocast, collectives, kernels, recurrent, runtime
+    from simulated import attention, autocast, collectives, kernels, recurrent, runtime
 
     os.environ["DS_ACCELERATOR"] = "cpu"  # Accelerate imports DeepSpeed if it is there
     runtime.install()
     kernels.install()
     recurrent.install()
     autocast.install()
+    attention.install()
     collectives.install()

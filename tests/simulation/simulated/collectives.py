@@ -41,6 +41,9 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors, options=None):
         return self._run("allreduce", tensors, options or dist.AllreduceOptions())
 
+    def reduce(self, tensors, options):
+        return self._run("reduce", tensors, options)
+
     def broadcast(self, tensors, options):
         return self._run("broadcast", tensors, options)
 

@@ -18,6 +18,8 @@ class Counters:
     peak: int = 0
     pinned: int = 0
     """Bytes of pinned host memory, each block rounded up to a power of two, as CUDA's allocator does."""
+    capturing: list | None = None
+    """The kernels of the graph that is being captured."""
 
 
 counters = Counters()

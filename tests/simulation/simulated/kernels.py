@@ -1,5 +1,6 @@
 """One kernel for every operator: check CUDA's rules, then run the CPU's kernel on the same memory."""
 
+import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -60,16 +61,15 @@ def _launch(name, operator, /, *args, **kwargs):
         return _copy(*args, **kwargs)
     _refuse_mixed_devices(name, operator, args, kwargs)
     if name in _NOT_DETERMINISTIC and torch.are_deterministic_algorithms_enabled():
-        raise RuntimeError(
-            f"{name} does not have a deterministic implementation, but you set "
-            "'torch.use_deterministic_algorithms(True)'."
-        )
+        text = f"{name} does not have a deterministic implementation, but you set 'torch.use_deterministic_algorithms'."
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(text)
+        warnings.warn(text, stacklevel=1)
     if name in _WAITING:
         memory.wait(name)
     if name in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1]):
         memory.wait("indexing by a mask")
-    with _drawing_on_the_device() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
-        return _run_on_host(operator, args, kwargs)
+    return _run_on_host(operator, args, kwargs)
 
 
 def _copy(target, source, non_blocking=False):
@@ -124,13 +124,25 @@ def _run_on_host(operator, args, kwargs):
         return originals[id(value)] if id(value) in originals else memory.on_device(value)
 
     args, kwargs = _map(down, args), {name: _map(down, value) for name, value in kwargs.items()}
+    drawing = _drawing_on_the_device if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext
     if len(args) > 1 and isinstance(args[1], int | float) and str(operator._schema.arguments[1].type) == "Tensor":
         operator = operator.overloadpacket  # a number that stood for a tensor needs the overload for numbers
-    result = operator(*args, **kwargs)
+    with drawing():
+        result = operator(*args, **kwargs)
+    if counters.capturing is not None and "empty" not in str(operator):
+        counters.capturing.append(partial(_replay, operator, drawing, args, kwargs, result))
     for original, alias in aliases:
         if original.shape != alias.shape or original.stride() != alias.stride():  # the kernel has resized it
             memory.point_at(original, alias)
     return _map(up, result)
+
+
+def _replay(operator, drawing, args, kwargs, captured):
+    with drawing():
+        fresh = operator(*args, **kwargs)
+    for target, value in zip(_tensors([captured]), _tensors([fresh]), strict=True):
+        if target is not value:
+            target.copy_(value)
 
 
 def _map(change, value):

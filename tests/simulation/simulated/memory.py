@@ -17,6 +17,10 @@ def is_ours(value):
     return isinstance(value, torch.Tensor) and value.device.type == NAME
 
 
+def capacity():
+    return int(os.environ.get("SIMULATED_MEMORY", 8 * 2**30))
+
+
 def on_host(tensor):
     """A CPU tensor over the same memory."""
     if os.getpid() != _OWNER:
@@ -30,6 +34,8 @@ def on_host(tensor):
 def point_at(tensor, host):
     """Let the device's tensor stand for the host's."""
     memory = host.untyped_storage()
+    if counters.allocated + memory.nbytes() > capacity():
+        raise torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {memory.nbytes()} bytes")
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), torch.device(NAME, 0), memory.nbytes())
     storage.memory = memory
     _count(storage, "allocated", memory.nbytes())
@@ -69,6 +75,8 @@ def copy_later(target, source):
 
 
 def wait(cause):
+    if counters.capturing is not None:
+        raise RuntimeError(f"operation not permitted when stream is capturing ({cause})")
     note_sync(cause)
     while _unfinished_copies:
         target, source = _unfinished_copies.pop(0)

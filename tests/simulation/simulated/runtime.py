@@ -1,6 +1,7 @@
 """The device's module, `torch.simulated`, and the parts of torch that a backend in C++ would have filled in."""
 
-from contextlib import nullcontext
+import os
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
@@ -8,7 +9,6 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 from simulated import memory
 from simulated.counters import NAME, counters
 
-CAPACITY = 8 * 2**30
 generator = torch.Generator()
 
 
@@ -27,7 +27,24 @@ class Stream:
     wait_stream = wait_event = record = wait = query = record_event
 
 
+class Graph:
+    """A replay runs the captured kernels on the captured memory, and no Python of the program."""
+
+    def __init__(self):
+        self.kernels = []
+
+    def replay(self):
+        counters.launches["graph"] += 1
+        with torch.no_grad():
+            for kernel in self.kernels:
+                kernel()
+
+    def pool(self):
+        return None
+
+
 class DeviceModule(_DummyBackendModule):
+    CUDAGraph = Graph
     Stream = Event = current_stream = Stream
     counters = counters
 
@@ -46,7 +63,18 @@ class DeviceModule(_DummyBackendModule):
         return [torch.float16, torch.bfloat16]
 
     def get_device_name(self, device=None):
-        return "Python on the CPU"
+        return os.environ.get("SIMULATED_NAME", "Python on the CPU")
+
+    def is_bf16_supported(self, including_emulation=True):
+        return including_emulation or os.environ.get("SIMULATED_BF16") != "0"
+
+    @contextmanager
+    def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
+        counters.capturing = graph.kernels
+        try:
+            yield
+        finally:
+            counters.capturing = None
 
     def synchronize(self, device=None):
         memory.wait("synchronize")
@@ -60,7 +88,7 @@ class DeviceModule(_DummyBackendModule):
         return counters.peak
 
     def mem_get_info(self, device=None):
-        return CAPACITY - counters.allocated, CAPACITY
+        return memory.capacity() - counters.allocated, memory.capacity()
 
     def set_device(self, device):
         pass

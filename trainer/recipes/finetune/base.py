@@ -22,7 +22,7 @@ from trainer.run.folder import RunFolder
 from trainer.sources.files import File, files_fingerprint
 from trainer.training.deferred_init import deferring, is_worth_deferring
 
-_OF_THE_ADAPTER = ("lora_targets", "lora_dropout", "base_dtype", "quantize", "beta")
+_OF_THE_ADAPTER = ("lora_targets", "lora_dropout", "quantize", "beta")
 
 
 def pinned(config: FinetuneConfig, earlier_revision: str | None) -> FinetuneConfig:
@@ -170,7 +170,7 @@ def merged(model: Any, config: FinetuneConfig) -> tuple[Any, FinetuneConfig]:
     # DPO's reference is gone with the adapter.
     objective = "sft" if config.objective == "dpo" else config.objective
     of_lora = {name: getattr(FinetuneConfig, name) for name in _OF_THE_ADAPTER}
-    return model.merge_and_unload(), replace(config, method="full", objective=objective, **of_lora)
+    return model.merge_and_unload(), replace(config, method="full", objective=objective, base_dtype="fp32", **of_lora)
 
 
 def save_settings(model: Any, folder: Path) -> None:

@@ -17,9 +17,11 @@ from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import SURVEYED_ROWS, features_in, load_data
 from trainer.recipes.finetune.examples import ChatEncoder, PairEncoder, marked_text
 from trainer.recipes.finetune.format_1 import Release1Encoder
-from trainer.recipes.finetune.packing import choose_batches, count_targets
+from trainer.recipes.finetune.model_trial import choose_batches
+from trainer.recipes.finetune.packing import count_targets
 from trainer.recipes.finetune.predictor import KIND, ChatPredictor, Facts
 from trainer.recipes.finetune.preference import AdapterReference, PreferenceBatches, collate_pairs, without_dropout
+from trainer.recipes.finetune.step import traits_of
 from trainer.recipes.pretrained import from_pretrained
 from trainer.recipes.sampling import Sampling
 from trainer.recipes.saved import read_recipe
@@ -103,6 +105,7 @@ def task_for(
         show=partial(marked_text, tokenizer=predictor.tokenizer),
         assets=predictor.save,
         save_frozen=config.method != "lora",
+        step=traits_of(config, predictor.model, batches),
     )
     if config.objective == "sft":
         return task

@@ -50,8 +50,8 @@ class FinetuneConfig(TextDataConfig):
     """The share of the adapter's inputs that are dropped in training."""
     lora_targets: tuple[str, ...] = field(default=(), metadata=FIXED | SHAPE)
     """Names of the layers that get an adapter; by default every linear layer of the blocks."""
-    base_dtype: Literal["fp32", "bf16"] = field(default="fp32", metadata=FIXED | SHAPE)
-    """bf16 halves the memory of LoRA's frozen weights."""
+    base_dtype: Literal["fp32", "bf16"] | None = field(default=None, metadata=FIXED | SHAPE)
+    """The type of LoRA's frozen weights; by default bf16 on a GPU that computes in it, and else fp32."""
     quantize: Literal["nf4"] | None = field(default=None, metadata=FIXED | SHAPE)
     """Hold the blocks' frozen weights in 4 bits (QLoRA)."""
     context: int = field(default=1024, metadata=FIXED)
@@ -71,6 +71,11 @@ class FinetuneConfig(TextDataConfig):
 
     _recipe = "finetune"
 
+    @property
+    def _half_precisions(self) -> tuple[str, ...]:
+        """A model that was pretrained in bf16 may have activations beyond fp16's range."""
+        return ("bf16",)
+
     def validate(self) -> None:
         super().validate()
         self._at_least(1, "lora_rank")
@@ -87,7 +92,7 @@ class FinetuneConfig(TextDataConfig):
             raise InputError("--prompt-column and --response-column go together. Give both")
         if sum(map(bool, (self.prompt_column, self.messages_column, self.text_column))) > 1:
             raise InputError("give only one of --prompt-column, --messages-column and --text-column")
-        if self.method == "full" and (self.lora_targets or self.lora_dropout or self.base_dtype != "fp32"):
+        if self.method == "full" and (self.lora_targets or self.lora_dropout or self.base_dtype == "bf16"):
             raise InputError("--lora-targets, --lora-dropout and --base-dtype do not apply to --method full. Drop them")
         if self.method == "full" and self.quantize:
             raise InputError(

@@ -1,48 +1,23 @@
-"""A causal model's loss with no work spent on padding, and no logits for positions that are not learnt.
+"""A causal model's loss with no work spent on padding, and no logits but a chunk of those of the targets.
 
-A micro-batch's examples are laid end to end. Only attention, a small share of the work, sees them side by side and
-padded, which also keeps them from seeing each other. A model that gives other logits this way gets padded batches.
+A micro-batch's examples are laid end to end, and attention keeps them from seeing each other. `model_trial.py` finds
+out how much of this a model allows.
 """
 
-import inspect
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.backends.blocks import repeated_blocks
-from trainer.backends.deferred_models import is_deferred
-from trainer.backends.private import replaced
-from trainer.data.placement import to_device
+from trainer.backends.private import replaced, setting
 from trainer.recipes.finetune.examples import Example
-from trainer.recipes.pretrained import transformers
-from trainer.training.evaluation import evaluation_mode
-
-_ATTENTION = "trainer_packed"
-_TRIED_BLOCKS = 4
-
-
-def _packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, packing: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    if packing is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    grid, cells = packing
-    side_by_side = (
-        states[0].transpose(0, 1).index_select(0, grid.flatten()).unflatten(0, grid.shape).transpose(1, 2)
-        for states in (query, key, value)
-    )
-    # Padding is on the right, where causal attention keeps every real token from seeing it.
-    attended, _ = sdpa_attention_forward(module, *side_by_side, None, **options)
-    return attended.flatten(0, 1).index_select(0, cells)[None], None
+from trainer.speed.attention import PackedRows
+from trainer.speed.head import linear_cross_entropy
 
 
 @dataclass
@@ -50,7 +25,10 @@ class CausalBatches:
     """The collate and the loss, which must agree on the layout."""
 
     packed: bool
-    selects_logits: bool
+    context: int
+    after_the_head: dict[str, Any] | None = None
+    """The `scale` and `cap` of the logits. None if the model does more to them, or its head is no plain layer."""
+    uses_varlen: bool = False
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
         # The last token is only ever a target.
@@ -63,78 +41,83 @@ class CausalBatches:
         grid[real] = np.arange(len(inputs))
         batch = {"targets": following[learnt], "owners": np.nonzero(real)[0][learnt]}
         if self.packed:
-            positions = np.nonzero(real)[1]
+            positions = np.ascontiguousarray(np.nonzero(real)[1])
             batch |= {"inputs": inputs[None], "positions": positions[None], "grid": grid, "cells": cells}
-            batch["at"] = np.flatnonzero(learnt)
+            batch |= {"at": np.flatnonzero(learnt), "bounds": np.cumsum([0, *lengths], dtype=np.int32)}
         else:
             batch |= {"inputs": inputs[grid], "real": real.astype(np.int64), "at": cells[learnt]}
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
+    def __call__(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"loss": self.losses(model, batch, "sum")}
+
+    def losses(self, model: nn.Module, batch: dict[str, Tensor], reduction: Literal["sum", "none"]) -> Tensor:
+        """The cross-entropy of the targets."""
+        if self.after_the_head is None:
+            return F.cross_entropy(self.logits(model, batch).float(), batch["targets"], reduction=reduction)
+        with _loss_in_place_of_logits(_inside_wrappers(model), batch, {"reduction": reduction, **self.after_the_head}):
+            losses = self._forward(model, batch).flatten()
+        return losses.sum() if reduction == "sum" else losses
+
     def logits(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         """One row for each target."""
+        logits = self._forward(model, batch).flatten(0, 1)
+        return logits if len(logits) == len(batch["at"]) else logits.index_select(0, batch["at"])
+
+    def _forward(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         options: dict[str, Any] = {"input_ids": batch["inputs"], "use_cache": False}
         if self.packed:
             # A mask of four dimensions is passed through as it is, so none is built for the whole length.
             unused = batch["inputs"].new_ones((1, 1, 1, 1), dtype=torch.bool)
-            options |= {"position_ids": batch["positions"], "attention_mask": unused}
-            options["packing"] = (batch["grid"], batch["cells"])
-            if self.selects_logits:
-                return model(**options, logits_to_keep=batch["at"]).logits[0]
+            rows = PackedRows(
+                batch["grid"], batch["cells"], batch["bounds"] if self.uses_varlen else None, self.context
+            )
+            options |= {"position_ids": batch["positions"], "attention_mask": unused, "packing": rows}
         else:
             options["attention_mask"] = batch["real"]
-        return model(**options).logits.flatten(0, 1).index_select(0, batch["at"])
 
-    def __call__(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"loss": F.cross_entropy(self.logits(model, batch).float(), batch["targets"], reduction="sum")}
+        def of_the_targets(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            return inputs[0].flatten(0, 1).index_select(0, batch["at"])[None]
+
+        with ExitStack() as stack:
+            if (head := _inside_wrappers(model).get_output_embeddings()) is not None:
+                stack.enter_context(head.register_forward_pre_hook(of_the_targets))
+            return model(**options).logits
+
+    def with_varlen(self) -> Any:
+        return setting(self, "uses_varlen", True)
+
+
+def _inside_wrappers(model: nn.Module) -> Any:
+    """Those of DDP and DeepSpeed."""
+    return dict(model.named_children()).get("module", model)
+
+
+@contextmanager
+def _loss_in_place_of_logits(model: Any, batch: dict[str, Tensor], options: dict[str, Any]) -> Iterator[None]:
+    """A sharded head is whole only inside its own forward, and every strategy follows the outputs to its backward.
+
+    So the head returns the loss, and so does the model. What lies between, such as a cap, gets a copy to work on.
+    """
+    head, kept = model.get_output_embeddings(), []
+
+    def forward(hidden: Tensor) -> Tensor:
+        return linear_cross_entropy(hidden[0], head.weight, batch["targets"], head.bias, **options).view(1, -1, 1)
+
+    def keep(_head: nn.Module, _inputs: Any, losses: Tensor) -> Tensor:
+        kept.append(losses)
+        return losses.detach().clone()
+
+    def give_back(_model: nn.Module, _inputs: Any, output: Any) -> None:
+        output.logits = kept.pop()
+
+    with (
+        replaced(head, "forward", forward),
+        head.register_forward_hook(keep),
+        model.register_forward_hook(give_back, prepend=True),
+    ):
+        yield
 
 
 def count_targets(batch: dict[str, Tensor]) -> int:
     return len(batch["targets"])
-
-
-def choose_batches(model: Any, context: int) -> CausalBatches:
-    """Packed if a trial shows that this model gives the same logits that way."""
-    padded = CausalBatches(packed=False, selects_logits=False)
-    settings = model.config.get_text_config()
-    # A short trial cannot show a window or a chunk that only longer rows reach.
-    reaches = [getattr(settings, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    attention = model.config._attn_implementation
-    if attention not in ("sdpa", _ATTENTION) or any(reach and reach < context for reach in reaches):
-        return padded
-    library = transformers("fine-tuning")
-    library.AttentionInterface.register(_ATTENTION, _packed_attention)
-    library.AttentionMaskInterface.register(_ATTENTION, library.AttentionMaskInterface()["sdpa"])
-    packed = CausalBatches(packed=True, selects_logits="logits_to_keep" in inspect.signature(model.forward).parameters)
-    runs = [np.arange(first, first + min(length, context), dtype=np.int32) for first, length in ((3, 6), (11, 4))]
-    trial = [Example(tokens, np.ones(len(tokens), bool)) for tokens in runs]
-    with evaluation_mode([model], model.device), torch.no_grad(), _shortened(model):
-        expected = padded.logits(model, to_device(padded.collate(trial), model.device)).float()
-        try:
-            model.set_attn_implementation(_ATTENTION)
-            found = packed.logits(model, to_device(packed.collate(trial), model.device))
-            error = (found - expected).norm() / expected.norm()
-            if error < (1e-4 if model.dtype == torch.float32 else 3e-2):
-                return packed
-        except (TypeError, ValueError, RuntimeError, IndexError):
-            pass
-    model.set_attn_implementation("sdpa")
-    return padded
-
-
-@contextmanager
-def _shortened(model: nn.Module) -> Iterator[None]:
-    """Deferred weights are read for the trial, by every process. A few blocks of each kind show as much as all do."""
-    seen: Counter[tuple[type, ...]] = Counter()
-    outputs: list[Any] = []
-
-    def skip(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-        return (hidden_states, *outputs[-1][1:]) if isinstance(outputs[-1], tuple) else hidden_states
-
-    with ExitStack() as stack:
-        for block in repeated_blocks(model) if is_deferred(model) else ():
-            seen[kind := tuple(map(type, block.modules()))] += 1
-            if seen[kind] > _TRIED_BLOCKS:
-                stack.enter_context(replaced(block, "forward", skip))
-            else:
-                stack.enter_context(block.register_forward_hook(lambda _, __, output: outputs.append(output)))
-        yield

@@ -76,7 +76,7 @@ class PreferenceBatches:
             return self._log_probabilities(model, batch)
 
     def _log_probabilities(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        return -F.cross_entropy(self.causal.logits(model, batch).float(), batch["targets"], reduction="none")
+        return -self.causal.losses(model, batch, "none")
 
 
 def collate_pairs(causal: CausalBatches, pairs: list[Pair]) -> dict[str, Tensor]:

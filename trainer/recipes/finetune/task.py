@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from trainer.backends.cpu import is_native
+from trainer.backends.device import default_device
+from trainer.backends.precision import computes_in_bf16, require_bf16
 from trainer.config import flag
 from trainer.errors import InputError
 from trainer.messages import warn
@@ -32,6 +34,9 @@ def build(config: FinetuneConfig, earlier: Earlier | None = None) -> RecipeTask:
         _refuse_another_kind(config, theirs, earlier.is_resumed)
     config = pinned(config, theirs.get("revision"))
     config = replace(config, lr=config.lr or _USUAL_LR[config.objective][config.method])
+    config = replace(config, base_dtype=config.base_dtype or theirs.get("base_dtype") or _usual_base_dtype(config))
+    if config.base_dtype == "bf16":
+        require_bf16(default_device(), "Use --base-dtype fp32")
     if config.base_dtype == "bf16" and not torch.accelerator.is_available() and not is_native("bf16"):
         warn("this CPU has no bf16 instructions, so --base-dtype bf16 runs many times slower than fp32. Drop the flag")
     # FSDP warns against changing a model's output in place, which these losses do not do.
@@ -42,6 +47,10 @@ def build(config: FinetuneConfig, earlier: Earlier | None = None) -> RecipeTask:
 def task_for(predictor: Any, config: FinetuneConfig) -> RecipeTask:
     module: Any = classify if config.objective == "classify" else causal
     return module.task_for(predictor, config, open_splits(config, "json"))
+
+
+def _usual_base_dtype(config: FinetuneConfig) -> Any:
+    return "bf16" if config.method == "lora" and computes_in_bf16(config) else "fp32"
 
 
 def _refuse_another_kind(config: FinetuneConfig, theirs: dict[str, Any], is_resumed: bool) -> None:

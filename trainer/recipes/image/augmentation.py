@@ -4,12 +4,17 @@ import math
 import random
 import zlib
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
-from trainer.data.examples import SeededTransform
+from trainer.data.examples import SeededTransform, WholeBatches
+from trainer.data.indexed import Rows
 from trainer.recipes.image.data import Centred
+from trainer.recipes.image.resident import ResidentImages, fits
 from trainer.sources.images import open_image
 from trainer.sources.rows import WHERE, Row
 
@@ -20,6 +25,7 @@ class _Shifts:
     """By up to `reach` pixels each way, mirroring at the edge."""
 
     def __init__(self, size: int, reach: int) -> None:
+        self.reach = reach
         padded = np.pad(np.arange(size), reach, mode="reflect")
         self._places = [padded[start : start + size] for start in range(2 * reach + 1)]
 
@@ -56,6 +62,18 @@ class CropAndFlipByEpoch(CropAndFlip):
     def _draw(self, pixels: np.ndarray, seed: int, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:
         rows, columns, _ = (self._small_shifts if epoch < _GENTLE_EPOCHS else self._shifts).draw(seed)
         return rows, columns, zlib.crc32(pixels.tobytes()) + epoch
+
+    def for_whole_batches(self, rows: Rows, device: torch.device) -> WholeBatches | None:
+        size, reach = self._centred.size, self._shifts.reach
+        if rows.stacked(np.arange(1)) is None or not fits(len(rows), size, reach, self._flip, device):
+            return None
+        return partial(self._whole_batch, ResidentImages(rows, size, reach, self._flip, device))
+
+    def _whole_batch(self, images: ResidentImages, chosen: np.ndarray, seeds: np.ndarray, epochs: np.ndarray) -> Any:
+        reaches = np.where(epochs < _GENTLE_EPOCHS, self._small_shifts.reach, self._shifts.reach)
+        seeds, down = np.divmod(seeds, 2 * reaches + 1)
+        is_mirrored = (images.checksums[chosen] + epochs) % 2 * self._flip
+        return images.cut(chosen, down - reaches, seeds % (2 * reaches + 1) - reaches, is_mirrored)
 
 
 @dataclass

@@ -43,6 +43,11 @@ class ImageConfig(DataConfig):
 
     _recipe = "image"
 
+    @property
+    def _half_precisions(self) -> tuple[str, ...]:
+        """A model that was pretrained in bf16 or fp32 may have activations beyond fp16's range."""
+        return ("bf16",) if self.model else ("bf16", "fp16")
+
     def validate(self) -> None:
         super().validate()
         self._at_least(1, "width")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image, ImageOps
 
 from trainer.data.examples import SeededTransform
@@ -150,6 +151,14 @@ class StoredImages(PreparedRows):
         else:
             image = columns["content"][index].as_py()
         return {"image": image, "label": int(self._labels[index]), WHERE: columns["where"][index].as_py().decode()}
+
+    def stacked(self, indices: np.ndarray) -> Any:
+        if not self._size:
+            return None
+        content = self.columns["content"]
+        pixels = np.frombuffer(bytearray().join(content[index].as_buffer() for index in indices.tolist()), np.uint8)
+        images, labels = pixels.reshape(-1, self._size, self._size, 3), self._labels[indices].astype(np.int64)
+        return {"image": torch.from_numpy(images), "label": torch.from_numpy(labels)}
 
     def labels(self, key: str | int) -> Sequence[int]:
         return self._labels.tolist()

@@ -18,7 +18,7 @@ from trainer.recipes.image.data import Labelled, load_images, open_labelled
 from trainer.recipes.image.predictor import ImagePredictor, small_net
 from trainer.recipes.saved import inherited, read_recipe
 from trainer.report.flops import counting_flops
-from trainer.task import Earlier, RecipeTask
+from trainer.task import Earlier, RecipeTask, StepTraits
 from trainer.training.evaluation import evaluation_mode
 
 # BatchNorm follows the small net's first layer, so the data's own statistics would change nothing.
@@ -51,7 +51,8 @@ def build(config: ImageConfig, earlier: Earlier | None = None) -> RecipeTask:
     return replace(
         task_for(predictor, config, (train, val)),
         transform=(RandomResizedCrop if config.model else small_changes)(predictor.centred.size, flip),
-        flops=_flops(predictor) if config.compile else None,
+        flops=_flops(predictor),
+        step=StepTraits(suits_compiling=True, uses_every_parameter=not config.model),
         new_head=known not in (None, classes),
     )
 
@@ -101,7 +102,7 @@ def _classes(train: Labelled, known: list[str] | None) -> list[str]:
 
 
 def _flops(predictor: ImagePredictor) -> float:
-    """Counted here, since the run cannot put hooks into a compiled model."""
+    """Counted here, since they decide whether the run compiles."""
     size = predictor.centred.size
     with evaluation_mode([predictor.model], torch.device("cpu")), counting_flops(predictor.model) as counts:
         predictor.module(torch.zeros(1, size, size, 3))

@@ -42,6 +42,10 @@ class LMConfig(TextDataConfig):
 
     _recipe = "lm"
 
+    @property
+    def _half_precisions(self) -> tuple[str, ...]:
+        return "bf16", "fp16"
+
     def validate(self) -> None:
         super().validate()
         self._at_least(1, "layers", "heads", "width", "context")

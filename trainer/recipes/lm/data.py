@@ -18,13 +18,13 @@ from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.tokenizers import Tokenizer
-from trainer.recipes.sampling import IGNORED
 from trainer.seeding import derive
 from trainer.sources.cache import cached, cached_json
 from trainer.sources.prepared import Prepared, PreparedRows, in_groups, prepared
 from trainer.sources.rows import CONTINUES, Row, choose_column, columns_of, text_cell
 from trainer.sources.source import Source
 from trainer.sources.splits import Splits
+from trainer.speed.head import IGNORED
 
 
 def standard_library() -> str:

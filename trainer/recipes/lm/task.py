@@ -1,7 +1,6 @@
 from dataclasses import replace
 from functools import partial
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import InputError
@@ -10,10 +9,11 @@ from trainer.recipes.lm import data
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters, Pretrained, Tokenizer, saved_tokenizer
-from trainer.recipes.sampling import IGNORED, Sampling
+from trainer.recipes.sampling import Sampling
 from trainer.recipes.saved import inherited, read_recipe
 from trainer.sources.splits import Splits, open_splits
-from trainer.task import Earlier, RecipeTask
+from trainer.speed.head import IGNORED
+from trainer.task import Earlier, RecipeTask, StepTraits
 from trainer.training.deferred_init import deferred_init
 
 
@@ -48,19 +48,23 @@ def task_for(predictor: LMPredictor, config: LMConfig, splits: Splits | None = N
         loss=loss,
         transform=None if config.lines or config.streaming else data.Shifted(config.context, config.seed),
         val_transform=data.Unchanged(),
-        # Compiled, every batch has the full length, so that there is one shape.
-        collate=data.Collate(config.context if config.compile else 1),
+        collate=data.Collate(1),
         count=data.count_targets,
         preview=partial(_preview, predictor),
         show=lambda tokens: predictor.tokenizer.decode(tokens.tolist()),
         assets=predictor.save,
         flops=_flops(predictor.model, config),
+        step=StepTraits(
+            tokens=config.context,
+            suits_compiling=config.arch == "gpt",  # the compiler does not trace an LSTM
+            collate_of_one_shape=data.Collate(config.context),
+            uses_every_parameter=True,
+        ),
     )
 
 
 def loss(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    logits = model(batch["inputs"])
-    return {"loss": F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")}
+    return {"loss": model(batch["inputs"], targets=batch["targets"])}
 
 
 def _with_usual_rates(config: LMConfig) -> LMConfig:

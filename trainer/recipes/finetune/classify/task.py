@@ -13,6 +13,7 @@ from trainer.recipes.finetune import base
 from trainer.recipes.finetune.classify.data import LabelledTexts, load_texts
 from trainer.recipes.finetune.classify.predictor import TextPredictor, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.finetune.step import traits_of
 from trainer.recipes.pretrained import from_pretrained
 from trainer.recipes.saved import read_recipe
 from trainer.sources.source import Source
@@ -94,6 +95,7 @@ def task_for(predictor: TextPredictor, config: FinetuneConfig, splits: Splits) -
         show=lambda row: f"{predictor.classes[row['label']]}: {predictor.tokenizer.decode(row['tokens'].tolist())}",
         assets=predictor.save,
         save_frozen=config.method != "lora",
+        step=traits_of(config, predictor.model),
     )
 
 

@@ -1,0 +1,126 @@
+"""Chooses a run's fast paths. Each is tried against the plain way, and one that fails or differs is left out."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from trainer.backends.private import replaced
+from trainer.backends.ranks import Ranks
+from trainer.messages import say
+from trainer.report.flops import counting_flops
+from trainer.speed.compiling import Compiler
+from trainer.speed.estimates import is_bound_by_launches
+from trainer.speed.graphs import GraphedLoss, has_graphs
+from trainer.task import RecipeTask
+from trainer.training.learners import Learners
+from trainer.training.setup import Setup
+from trainer.training.sums import checked
+from trainer.training.trial import Outcome, Trial
+
+COMPILING, GRAPHS = "compiling", "CUDA graphs"
+Path = Callable[[], AbstractContextManager[Any]]
+# A second shape makes the compiler generalise, and it should do so from the same batches at every start.
+_WARM_UP_BATCHES = 3
+
+
+class FastPaths:
+    def __init__(self, setup: Setup, learners: Learners, compiler: Compiler, ranks: Ranks) -> None:
+        self._setup, self._learners, self.compiler, self._ranks = setup, learners, compiler, ranks
+        self._accelerator, self._is_recipe = learners.models.accelerator, isinstance(setup.task, RecipeTask)
+        self._traits = setup.traits
+        self._taken = ExitStack()
+        self.chosen: dict[str, bool] = {}
+        """For each path that was considered, whether the run takes it."""
+        self.flops: float | None = None
+        """For each counted example or token, from the plain pass. Hooks cannot count in a compiled one."""
+
+    def close(self) -> None:
+        self._taken.close()
+
+    def choose(self, trial: Trial | None, earlier: Mapping[str, bool], takes_new_ones: bool) -> None:
+        """A path that the run has chosen `earlier` is not compared again. Without a trial, only compiling is taken."""
+        config, offered = self._setup.config, self._offered()
+        self.chosen = {name: False for name in offered if not earlier.get(name, takes_new_ones or name == COMPILING)}
+        if not (paths := {name: path for name, path in offered.items() if name not in self.chosen}):
+            return
+        batches: list[tuple[Any, int]] = []
+
+        def plain_pass() -> Outcome:
+            assert trial
+            count = _WARM_UP_BATCHES if config.compile and not self._is_recipe else 1
+            batches.extend(trial.batches(config.micro_batch_size or 1, count))
+            with counting_flops(self._setup.task.model) as counts:
+                outcome = trial.run(*batches[0])
+            self.flops = sum(counts) / max(batches[0][1], 1) or None
+            return outcome
+
+        # The loop may call the loss in another way than ours. If not, its first step names the cause.
+        plain = _attempt(plain_pass) if trial else None
+        if not self._ranks.everywhere(isinstance(plain, Outcome)) or not trial or not isinstance(plain, Outcome):
+            if COMPILING in paths:
+                self._taken.enter_context(paths[COMPILING]())
+                self.chosen[COMPILING] = True
+            return
+        for name, path in paths.items():
+            self.chosen[name] = self._tried(name, path, trial, batches, None if name in earlier else plain)
+
+    def _tried(self, name: str, path: Path, trial: Trial, batches: list[Any], plain: Outcome | None) -> bool:
+        with ExitStack() as stack:
+
+            def fault() -> str | None:
+                stack.enter_context(path())
+                outcome, *_ = [trial.run(*batch) for batch in batches]
+                return outcome.difference_from(plain, self._tolerance) if plain else None
+
+            if not (faults := list(filter(None, self._ranks.gather(_attempt(fault))))):
+                self._taken.push(stack.pop_all())
+                return True
+        trial.free_memory()
+        say(f"this run goes without {name}: {faults[0]}")
+        return False
+
+    @property
+    def _tolerance(self) -> float:
+        """A GPU's fp32 is TF32, with 10 bits."""
+        weights = {parameter.dtype for parameter in self._setup.task.model.parameters()}
+        is_full = self._accelerator.mixed_precision == "no" and weights.isdisjoint({torch.bfloat16, torch.float16})
+        return 2e-2 if not is_full else 1e-3 if self._accelerator.device.type == "cpu" else 1e-2
+
+    def _offered(self) -> dict[str, Path]:
+        task, config, accelerator = self._setup.task, self._setup.config, self._accelerator
+        paths = dict(self._traits.fast_paths) | ({COMPILING: self._compiled} if config.compile else {})
+        # A graph would leave out the hooks of a wrapper, and the generator's state that recomputing reads.
+        is_plain = self._learners.models.strategy == "single" and not config.activation_checkpointing
+        can_replay = has_graphs(accelerator.device) and not self._traits.shapes_vary and not config.same_bits
+        if isinstance(task, RecipeTask) and is_plain and can_replay and is_bound_by_launches(task, config):
+            paths[GRAPHS] = self._graphed
+        return paths
+
+    @contextmanager
+    def _compiled(self) -> Iterator[None]:
+        task, models, shapes_vary = self._setup.task, self._learners.models, self._traits.shapes_vary
+        # A graph of a whole sharded model would trace the hooks that gather its weights.
+        by_blocks = (
+            models.first.sharded or shapes_vary or self.compiler.is_better_by_blocks(task.model, self._is_recipe)
+        )
+        with ExitStack() as stack:
+            stack.enter_context(self.compiler.compiled([b.model for b in models.backends], by_blocks, shapes_vary))
+            if not by_blocks:
+                stack.enter_context(replaced(task, "loss", checked(self.compiler.loss(self._setup.loss))))
+            yield
+
+    def _graphed(self) -> AbstractContextManager[None]:
+        task = self._setup.task
+        return replaced(task, "loss", GraphedLoss(task.loss, self._learners.models.first.prepared))
+
+
+def _attempt(work: Callable[[], Any]) -> Any:
+    """Its result, or its error in a line."""
+    try:
+        return work()
+    except Exception as error:
+        cause = getattr(error, "inner_exception", error)  # the compiler wraps what it meets
+        return textwrap.shorten(f"{type(cause).__name__}: {cause}", 160)
