@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(items):
         "test_slurm",
         "test_stopping",
         "test_clusters",
+        "test_fast_paths",
     ]
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
 
