@@ -15,11 +15,13 @@ from pathlib import Path
 import torch
 from benchmarks import (
     cluster_plan,
+    fast_paths,
     growth,
     large_model,
     lora,
     processes,
     qlora,
+    races,
     resume,
     same_bits,
     saves,
@@ -53,7 +55,18 @@ BENCHMARKS = {
     "same-bits": same_bits.measure,
     "large-model": large_model.measure,
     "cluster-plan": cluster_plan.measure,
+    "step": targets.steps_alone,
+    "head": fast_paths.head_memory,
+    "feed": fast_paths.feed,
+    "compilations": fast_paths.compilations,
     "precision": steps.precisions,
+    "races": races.most_telling,
+    "race-gpt2": races.gpt2,
+    "race-lm": races.small_lm,
+    "race-image": races.small_image,
+    "race-lora-short": races.lora_short,
+    "race-lora-long": races.lora_long,
+    "race-cifar": races.cifar,
 }
 
 
@@ -72,8 +85,9 @@ def main() -> None:
     on_gpu = DEVICE.type != "cpu"
     device = device_name(DEVICE) if on_gpu else cpu_features().get("cpu_name", platform.machine())
     print(f"{device}, {usable_cores()} cores, torch {torch.__version__}; medians (lowest to highest)")
-    in_targets = {"lora", "time-to-loss", "tables"}
-    left_out = in_targets if on_gpu else in_targets | {"precision"}
+    parts_of_others = {"lora", "time-to-loss", "tables", "step", "races"}
+    for_a_gpu = {"precision", *(name for name in BENCHMARKS if name.startswith("race-"))}
+    left_out = parts_of_others if on_gpu else parts_of_others | for_a_gpu
     for name in options.benchmarks or [name for name in BENCHMARKS if name not in left_out]:
         print(f"\n## {name}\n", flush=True)
         BENCHMARKS[name](options.data.resolve(), options.rounds)

@@ -1,5 +1,6 @@
 """LoRA on a small chat model, beside TRL and `transformers.Trainer`. The rates count tokens that are not padding."""
 
+import importlib.util
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from benchmarks.measuring import Figures, interleaved, isolated, print_ratios
 from benchmarks.peers import DEVICE, Work, trainer_arguments
 from benchmarks.steps import run_ours
-from benchmarks.turns import Clock, Contender, taking_turns
+from benchmarks.turns import Clock, alone
 from trainer.backends.cpu import keep_freed_memory
 from trainer.data.indexed import IndexedOrder
 from trainer.data.opening import open_data
@@ -21,9 +22,10 @@ from trainer.recipes.finetune.examples import Example
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Three of these hold as many tokens as our eight examples.
 _PACKED_LENGTH = 544
+_IS_ON_A_GPU = DEVICE.type != "cpu"
 
 
-def _timed_model(clock: Clock) -> Any:
+def _timed_model(name: str, clock: Clock) -> Any:
     import peft
     import transformers
 
@@ -33,7 +35,9 @@ def _timed_model(clock: Clock) -> Any:
         clock.tick(int(real.sum()))
 
     keep_freed_memory(sharded=False)
-    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    attention = "flash_attention_2" if _IS_ON_A_GPU and importlib.util.find_spec("flash_attn") else "sdpa"
+    dtype = "bfloat16" if _IS_ON_A_GPU else "float32"
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=attention)
     model = peft.get_peft_model(
         base, peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=16, target_modules="all-linear")
     )
@@ -44,15 +48,16 @@ def _timed_model(clock: Clock) -> Any:
 def _trainer(examples: list[Example], clock: Clock) -> None:
     import transformers
 
-    model = _timed_model(clock)
+    model = _timed_model(MODEL, clock)
     rows = [{"input_ids": e.tokens.tolist(), "labels": np.where(e.learnt, e.tokens, -100).tolist()} for e in examples]
     collator = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(MODEL))
-    arguments = trainer_arguments(Work(model, rows, 8, F.mse_loss), 0, train_sampling_strategy="sequential")
+    work = Work(model, rows, 8, F.mse_loss)
+    arguments = trainer_arguments(work, 0, train_sampling_strategy="sequential", bf16=_IS_ON_A_GPU)
     transformers.Trainer(model, arguments, collator, rows).train()
 
 
-def _trl(examples: list[Example], clock: Clock) -> None:
-    """Packed, with a loss on the answers alone, in fp32 like ours, and without recomputing."""
+def trl_packed(name: str, examples: list[Example], packs: int, length: int, clock: Clock) -> None:
+    """With a loss on the answers alone, in our precision, without recomputing, and on a GPU with Liger if it is there."""
     import datasets
     import transformers
     import trl
@@ -61,43 +66,41 @@ def _trl(examples: list[Example], clock: Clock) -> None:
     settings = trl.SFTConfig(
         "out",
         packing=True,
-        max_length=_PACKED_LENGTH,
-        per_device_train_batch_size=3,
+        max_length=length,
+        per_device_train_batch_size=packs,
         completion_only_loss=True,
         gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=DEVICE.type == "cpu",
+        bf16=_IS_ON_A_GPU,
+        use_liger_kernel=_IS_ON_A_GPU and importlib.util.find_spec("liger_kernel") is not None,
+        use_cpu=not _IS_ON_A_GPU,
         max_steps=10**6,
         save_strategy="no",
         disable_tqdm=True,
         report_to="none",
     )
-    dataset, tokenizer = datasets.Dataset.from_list(rows), transformers.AutoTokenizer.from_pretrained(MODEL)
-    trl.SFTTrainer(_timed_model(clock), settings, train_dataset=dataset, processing_class=tokenizer).train()
+    dataset, tokenizer = datasets.Dataset.from_list(rows), transformers.AutoTokenizer.from_pretrained(name)
+    trl.SFTTrainer(_timed_model(name, clock), settings, train_dataset=dataset, processing_class=tokenizer).train()
 
 
-def _examples_in_our_order(config: FinetuneConfig, steps: int) -> list[Example]:
+def examples_in_our_order(config: FinetuneConfig, steps: int) -> list[Example]:
     rows: Any = open_data(recipe_module("finetune").build(config))[0]
     return list(rows.rows(IndexedOrder(len(rows), config.seed).draw(steps * config.batch_size)))
 
 
-def _alone(contender: Contender) -> Figures:
-    return taking_turns({"alone": contender}, 1, 3, 1)["alone"][0]
-
-
 def ours_alone(config: Any) -> Figures:
-    return _alone(partial(run_ours, config, counted="inputs"))
+    return alone(partial(run_ours, config, counted="inputs"))
 
 
 def compare(data: Path, rounds: int) -> dict[str, list[Figures]]:
     """One after the other, since together they would not fit in memory."""
     config = FinetuneConfig(model=MODEL, data=str(data / "gsm8k" / "train.jsonl"))
-    examples = isolated(partial(_examples_in_our_order, config, 32))
-    peers = {"TRL": _trl, "transformers.Trainer": _trainer}
-    contenders = {"ours": partial(ours_alone, config)}
-    return interleaved(
-        contenders | {name: partial(_alone, partial(peer, examples)) for name, peer in peers.items()}, rounds
-    )
+    examples = isolated(partial(examples_in_our_order, config, 32))
+    contenders = {
+        "ours": partial(ours_alone, config),
+        "TRL": partial(alone, partial(trl_packed, MODEL, examples, 3, _PACKED_LENGTH)),
+        "transformers.Trainer": partial(alone, partial(_trainer, examples)),
+    }
+    return interleaved(contenders, rounds)
 
 
 def measure(data: Path, rounds: int) -> None:

@@ -14,9 +14,9 @@ from trainer.backends.cpu import is_native
 from trainer.recipes.finetune.config import FinetuneConfig
 
 _WAYS: dict[str, dict[str, Any]] = {
-    "LoRA": {},
+    "LoRA": {"base_dtype": "fp32"},
     "LoRA, `--base-dtype bf16`": {"base_dtype": "bf16"},
-    "`--quantize nf4`": {"quantize": "nf4"},
+    "`--quantize nf4`": {"quantize": "nf4", "base_dtype": "fp32"},
     "`--quantize nf4 --base-dtype bf16`": {"quantize": "nf4", "base_dtype": "bf16"},
 }
 
@@ -35,11 +35,12 @@ def _write_a_larger_llama(folder: str) -> None:
 def measure(data: Path, _rounds: int) -> None:
     """Four steps of one example, with recomputed blocks, as one would train where memory is short."""
     common: dict[str, Any] = {"data": str(data / "gsm8k" / "train.jsonl"), "activation_checkpointing": True}
+    common["compile"] = False
     with tempfile.TemporaryDirectory() as larger:
         isolated(partial(_write_a_larger_llama, larger))
         rows = []
         for name, way in _WAYS.items():
-            if "base_dtype" in way and DEVICE.type == "cpu" and not is_native("bf16"):
+            if way["base_dtype"] == "bf16" and DEVICE.type == "cpu" and not is_native("bf16"):
                 continue  # it would take hours
             configs = (FinetuneConfig(model=model, batch_size=1, **common, **way) for model in (MODEL, larger))
             results = list(map(ours_alone, configs))

@@ -18,15 +18,16 @@ from benchmarks.measuring import Figures, interleaved, isolated, median, print_r
 from benchmarks.peers import DEVICE, PEERS, Work
 from benchmarks.turns import Clock, Contender, taking_turns
 from trainer.backends import cpu_linear
-from trainer.backends.blocks import repeated_blocks
 from trainer.backends.cpu import keep_freed_memory, usable_cores
-from trainer.backends.muon import FastMuon
+from trainer.data.batches import Batches
 from trainer.recipes import recipe_module
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.lm.config import LMConfig
 from trainer.report.metrics import latest, read_metrics
 
 TURNS_A_ROUND = 8
+# These peers compute in fp32 and do not compile. benchmarks/races.py has those that do.
+_AS_THE_PEERS: dict[str, Any] = {"optimizer": "adamw", "precision": "fp32", "compile": False}
 
 
 def _peer(name: str, make: Callable[[], Work], workers: int, clock: Clock) -> None:
@@ -43,15 +44,12 @@ def _tuned(kind: str, data: Path, optimizer: str, clock: Clock) -> None:
     keep_freed_memory(sharded=False)
     model = tuned.image_model() if kind == "image" else workloads.gpt(data).model.to(DEVICE)
     batches = tuned.image_batches(data) if kind == "image" else tuned.text_batches(data)
-    inside = [parameter for block in repeated_blocks(model) for parameter in block.parameters()]
-    hidden = [parameter for parameter in inside if parameter.ndim > 1 and optimizer == "fast-muon"]
-    optimizers = [tuned.adamw(model, 3e-3, 0.1, hidden), *([FastMuon(hidden, 3e-3, 0.1)] if hidden else [])]
 
     def loss(model: Any, batch: Any) -> Any:
         clock.tick(batch[1].numel())
         return (tuned.image_loss if kind == "image" else workloads.mean_loss)(model, batch)
 
-    tuned.train(model, batches, optimizers, 10**6, loss)
+    tuned.train(model, batches, tuned.optimizers(model, 3e-3, optimizer == "fast-muon"), 10**6, loss)
 
 
 def _without_onednn(contender: Contender, clock: Clock) -> None:
@@ -69,22 +67,27 @@ def against_the_tuned_loop(kind: str, data: Path, rounds: int) -> dict[str, list
     return taking_turns(contenders, warm, steps, 3 * TURNS_A_ROUND * rounds)
 
 
-def run_ours(config: Any, clock: Clock, build: Any = None, tf32: bool = True, counted: str = "targets") -> None:
-    def timed(config: Any, *earlier: Any) -> trainer.Task:
+def run_ours(config: Any, clock: Clock, build: Any = None, tf32: bool = True, counted: str | None = None) -> None:
+    """It ticks at each fetch, since a compiled or replayed loss runs no Python. `counted` names a batch's tokens."""
+    fetch = Batches.__next__
+
+    def fetch_and_tick(batches: Batches) -> Any:
+        if not tf32:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        lazy, count = fetch(batches)
+        micro_batches = list(lazy)
+        clock.tick(sum(batch[counted].numel() for _, batch in micro_batches) if counted else count)
+        return iter(micro_batches), count
+
+    def build_and_report(config: Any, *earlier: Any) -> trainer.Task:
         task = (build or recipe_module(config._recipe).build)(config, *earlier)
         clock.more = lambda figures: (
             {"gflops": figures["rate"] * (task.flops or math.nan) / 1e9} | _wait(config, figures)
         )
+        return task
 
-        def loss(model: Any, batch: Any) -> Any:
-            if not tf32:
-                torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-            clock.tick(batch[counted].numel() if task.count else config.batch_size)
-            return task.loss(model, batch)
-
-        return replace(task, loss=loss)
-
-    trainer.train(timed, replace(config, steps=10**6))
+    Batches.__next__ = fetch_and_tick  # type: ignore[assignment, method-assign]
+    trainer.train(build_and_report, replace(config, steps=10**6))
 
 
 def _wait(config: Any, figures: Figures) -> Figures:
@@ -122,7 +125,7 @@ def mlp(data: Path, rounds: int) -> None:
 
 
 def _cifar_config(data: Path, **changes: Any) -> ImageConfig:
-    return ImageConfig(data=str(data / "cifar10"), log_every=5, optimizer="adamw", **changes)
+    return ImageConfig(data=str(data / "cifar10"), log_every=5, **_AS_THE_PEERS | changes)
 
 
 def cifar(data: Path, rounds: int) -> None:
@@ -151,7 +154,7 @@ def _matmul(multiply: Callable[..., Any]) -> Figures:
 
 
 def _gpt_config(data: Path, **changes: Any) -> LMConfig:
-    config = LMConfig(data=str(data / "tinyshakespeare.txt"), context=64, batch_size=12, optimizer="adamw")
+    config = LMConfig(data=str(data / "tinyshakespeare.txt"), context=64, batch_size=12, **_AS_THE_PEERS)
     return replace(config, **changes)
 
 

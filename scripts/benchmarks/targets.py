@@ -109,5 +109,9 @@ def measure(data: Path, rounds: int) -> None:
     tables.report(rows, results)
 
 
+def steps_alone(data: Path, rounds: int) -> None:
+    print_table(["work", "result"], list(_steps(data, rounds)))
+
+
 def time_to_loss(data: Path, rounds: int) -> None:
     print_table(["work", "result"], list(_lm(data, rounds)))

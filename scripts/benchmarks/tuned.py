@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from benchmarks.peers import DEVICE
 from benchmarks.workloads import GPT2Style, characters, mean_loss
+from trainer.backends.blocks import repeated_blocks
+from trainer.backends.muon import FastMuon
 from trainer.models.resnet import ResNet
 
 Batch = tuple[Tensor, Tensor]
@@ -19,14 +21,22 @@ Batch = tuple[Tensor, Tensor]
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
-def adamw(model: nn.Module, lr: float, weight_decay: float, apart_from: Iterable[Tensor] = ()) -> Any:
+def adamw(model: nn.Module, lr: float, weight_decay: float, apart_from: Iterable[Tensor] = (), **options: Any) -> Any:
     others = set(apart_from)
     own = [parameter for parameter in model.parameters() if parameter not in others]
     groups: Any = [
         {"params": [p for p in own if p.ndim > 1]},
         {"params": [p for p in own if p.ndim < 2], "weight_decay": 0},
     ]
-    return torch.optim.AdamW(groups, lr, (0.9, 0.95), weight_decay=weight_decay, fused=True)
+    return torch.optim.AdamW(groups, lr, (0.9, 0.95), weight_decay=weight_decay, fused=True, **options)
+
+
+def optimizers(model: nn.Module, lr: float, with_muon: bool, **options: Any) -> list[Any]:
+    """Muon takes the blocks' matrices, as it does in the recipes."""
+    inside = [parameter for block in repeated_blocks(model) for parameter in block.parameters()]
+    hidden = [parameter for parameter in inside if parameter.ndim > 1 and with_muon]
+    dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
+    return [adamw(model, lr, 0.1, hidden, **options), *([FastMuon(hidden, lr, 0.1, dtype)] if hidden else [])]
 
 
 def train(
@@ -48,10 +58,13 @@ def train(
 
 def text_batches(data: Path) -> Iterator[Batch]:
     inputs, targets = characters(data)[0].tensors
-    tokens = torch.cat([inputs[:, 0], targets[-1]]).to(DEVICE)
-    windows = tokens.unfold(0, inputs.shape[1] + 1, 1)
+    return windows_of(torch.cat([inputs[:, 0], targets[-1]]).to(DEVICE), inputs.shape[1], 12)
+
+
+def windows_of(tokens: Tensor, context: int, batch_size: int) -> Iterator[Batch]:
+    windows = tokens.unfold(0, context + 1, 1)
     while True:
-        batch = windows[torch.randint(len(windows), (12,), device=DEVICE)]
+        batch = windows[torch.randint(len(windows), (batch_size,), device=DEVICE)]
         yield batch[:, :-1], batch[:, 1:]
 
 
@@ -75,15 +88,15 @@ def normalised(pixels: Tensor) -> Tensor:
     return ((pixels - 127.5) / 64).permute(0, 3, 1, 2)
 
 
-def image_batches(data: Path) -> Iterator[Batch]:
+def image_batches(data: Path, size: int = 128) -> Iterator[Batch]:
     """Each image is shifted by up to a pixel, and half are mirrored."""
     pixels, labels = cifar_pixels(data, "train")
     across = torch.arange(32, device=DEVICE)
     padded = F.pad(across[None].float(), (1, 1), "reflect")[0].long()
     while True:
-        for chosen in torch.randperm(len(labels), device=DEVICE).split(128)[:-1]:
-            rows, columns = padded[torch.randint(3, (2, 128, 1), device=DEVICE) + across]
-            columns = columns.where(torch.rand(128, 1, device=DEVICE) < 0.5, columns.flip(1))
+        for chosen in torch.randperm(len(labels), device=DEVICE).split(size)[:-1]:
+            rows, columns = padded[torch.randint(3, (2, size, 1), device=DEVICE) + across]
+            columns = columns.where(torch.rand(size, 1, device=DEVICE) < 0.5, columns.flip(1))
             yield normalised(pixels[chosen[:, None, None], rows[:, :, None], columns[:, None]]), labels[chosen]
 
 

@@ -18,7 +18,7 @@ class _Done(BaseException):
 
 
 class Clock:
-    """A contender ticks it at each forward pass, so the time from tick to tick is the whole step, fetching included."""
+    """A contender ticks it once in each step, so the time from tick to tick is the whole step, fetching included."""
 
     def __init__(self, channel: Any, warm: int, steps: int) -> None:
         self._channel, self._steps, self._left = channel, steps, warm
@@ -57,13 +57,21 @@ def taking_turns(
 ) -> dict[str, list[Figures]]:
     """Each contender does `warm` untimed steps in a process of its own, and then `steps` in each of its turns."""
     with ExitStack() as stack:
-        processes = {}
+        processes, warming = {}, []
         for name, contender in contenders.items():
             work = partial(_train, contender, warm if isinstance(warm, int) else warm[name], steps)
             processes[name] = process = stack.enter_context(Isolated(work))
-            process.answer()
             stack.callback(_dismiss, process)
+            warming.append(process)
+            if DEVICE.type == "cpu":  # beside a GPU there are cores for all to compile at once
+                warming.pop().answer()
+        for process in warming:
+            process.answer()
         return interleaved({name: partial(_turn, process) for name, process in processes.items()}, turns)
+
+
+def alone(contender: Contender, warm: int = 1, steps: int = 3) -> Figures:
+    return taking_turns({"alone": contender}, warm, steps, 1)["alone"][0]
 
 
 def _dismiss(process: Isolated) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from trainer.report.metrics import latest, read_metrics
 
 IS_REHEARSAL = default_device().type == "cpu"
 RECIPES = ("lm", "lstm", "image", "tabular", "finetune")
-MODES = {name: ["--precision", name] for name in ("fp32", "bf16", "fp16")}
+RACES = ("gpt2", "lm", "image", "lora-short", "lora-long", "cifar")
+MODES = {name: ["--precision", name, "--no-compile"] for name in ("fp32", "bf16", "fp16")}
 MODES["compiled"] = ["--precision", "fp32" if IS_REHEARSAL else "bf16", "--compile"]
 
 
@@ -72,24 +73,15 @@ def recipe_in_each_mode(recipe: str, session: Session) -> str:
     return f"{steps} steps on {_data_in_words(session)}. The rate is of the last quarter.\n\n{table(header, rows)}"
 
 
-def kill_and_resume(session: Session) -> str:
-    precision = "fp32" if IS_REHEARSAL else "bf16"
-    rows = [[recipe, _killed_and_resumed(recipe, precision, session)] for recipe in RECIPES]
+def kill_and_resume(recipes: Sequence[str], flags: list[str], session: Session) -> str:
+    rows = [[recipe, _killed_and_resumed(recipe, flags, session)] for recipe in recipes]
     session.has_failed |= not all(row[1].startswith("identical") for row in rows)
-    said = f"`kill -9` after the first checkpoint, and the same command again, in {precision} with `--deterministic`."
+    said = f"`kill -9` after the first checkpoint, and the same command again, with {' '.join(flags) or 'the defaults'}."
     return f"{said}\n\n{table(['', 'final weights, against an uninterrupted run'], rows)}"
 
 
-def _killed_and_resumed(recipe: str, precision: str, session: Session) -> str:
-    command = [
-        *_command(recipe, session, 120),
-        "--precision",
-        precision,
-        "--deterministic",
-        "--save-every",
-        20,
-        "--out",
-    ]
+def _killed_and_resumed(recipe: str, flags: list[str], session: Session) -> str:
+    command = [*_command(recipe, session, 120), *flags, "--save-every", 20, "--out"]
     whole, killed = session.scratch / f"{recipe}-whole", session.scratch / f"{recipe}-killed"
     outcomes = [
         session.python(*command, whole),
@@ -110,7 +102,8 @@ def _weights(run: Path) -> list[bytes]:
 def benchmark(name: str, session: Session) -> str:
     outcome = session.python(ROOT / "scripts" / "benchmark.py", name, "--data", session.data, "--rounds", 1)
     figures = "\n".join(line for line in outcome.output.splitlines() if not line.startswith(("#", "Warning")))
-    return f"It failed: {outcome.failure}" if outcome.failure else f"On {_data_in_words(session)}. {figures.strip()}"
+    figures = f"On {_data_in_words(session)}. {figures.partition('Traceback')[0].strip()}"
+    return f"{figures}\n\nIt failed: {outcome.failure}" if outcome.failure else figures
 
 
 def _data_in_words(session: Session) -> str:
@@ -118,14 +111,18 @@ def _data_in_words(session: Session) -> str:
 
 
 PARTS: dict[str, Callable[[Session], str]] = {
+    "races": partial(benchmark, "races"),
     "tests": partial(tests, "test_gpu.py", ""),
     "tests-recipes": partial(tests, "test_gpu_recipes.py", ""),
     "tests-finetune": partial(tests, "test_gpu_finetune.py", ""),
+    "tests-speed": partial(tests, "test_gpu_speed.py", ""),
     "tests-examples": partial(tests, "test_gpu_examples.py", ""),
     "tests-two-gpus": partial(tests, "test_gpu_launches.py", "not deepspeed"),
     "tests-deepspeed": partial(tests, "test_gpu_launches.py", "deepspeed"),
     "tests-scaling": partial(tests, "test_gpu_scaling.py", ""),
     **{recipe: partial(recipe_in_each_mode, recipe) for recipe in RECIPES},
-    "resume": kill_and_resume,
+    "resume": partial(kill_and_resume, RECIPES, []),
+    "resume-compiled": partial(kill_and_resume, ("lm", "image", "finetune"), ["--compile"]),
+    **{f"race-{name}": partial(benchmark, f"race-{name}") for name in RACES},
     **{f"speed-{name}": partial(benchmark, name) for name in ("mlp", "gpt", "cifar", "lora", "precision")},
 }
