@@ -39,6 +39,7 @@ nav:
       - failures.md
       - diagnosis.md
       - errors.md
+      - speed.md
       - devices.md
       - distributed.md
       - large-models.md
@@ -48,5 +49,6 @@ nav:
       - checkpoints.md
       - benchmarks.md
   - The project:
+      - changelog.md
       - contributing.md
       - architecture.md

@@ -19,7 +19,7 @@ from trainer.cli.arguments import Mode, parse
 from trainer.config import flag
 from trainer.recipes import CONFIGS
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]}
 
 
 def blocks(page, language):
@@ -58,6 +58,13 @@ def test_the_way_from_your_own_model_to_onnx_runs(tmp_path, monkeypatch):
     assert (tmp_path / "model.onnx").exists()
 
 
+def test_the_model_with_its_head_in_chunks_trains(tmp_path):
+    exec(blocks("speed.md", "python")[0], names := {})
+    rows = torch.arange(9).repeat(8, 1)
+    task = trainer.Task(model=names["Model"](), train_data=rows, val_data=rows, loss=names["loss"])
+    assert trainer.train(task, trainer.Config(out=tmp_path, steps=20, lr=0.03, batch_size=4)).metrics["val/loss"] < 1
+
+
 def documented_reader():
     exec(blocks("checkpoints.md", "python")[0], names := {})
     return names["read_tensors"]
@@ -81,7 +88,8 @@ def test_commands_flags_and_links_exist(page):
             parse(CONFIGS[found[1]], shlex.split(words, comments=True))
     names = {field.name for kind in (*CONFIGS.values(), Mode) for field in fields(kind)}
     names |= {name for command in commands._COMMANDS.values() for name in command.__annotations__}
-    others = {"--json", "--help", "--quick", "--logdir", "--rounds", "--no-background-save", "--no-header"}
+    others = {"--json", "--help", "--quick", "--logdir", "--rounds", "--no-header"}
+    others |= {"--no-background-save", "--no-compile", "--no-deterministic"}
     others |= {"--cpu", "--nnodes", "--data-binary", "--signal", "--width", "--faults", "--no-deps"}  # other programs'
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z](?![\w-])", text)) <= set(map(flag, names)) | others
     for target in re.findall(r"\]\((?!https:)([^)#]+)", text):

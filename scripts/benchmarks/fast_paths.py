@@ -60,7 +60,10 @@ def _head_figures(config: Any, rounds: int) -> list[str]:
     ways = {"chunks": True, "whole": False}
     results = interleaved({f"{way} {n}": steps(ways[way], n) for way in ways for n in (4096, 8192)}, rounds)
     added = [median(results[f"{way} 8192"], "memory") - median(results[f"{way} 4096"], "memory") for way in ways]
-    return [*(f"{memory:,.0f}" for memory in added), f"{ratio(results['chunks 4096'], results['whole 4096'], 'ms'):.2f}"]
+    return [
+        *(f"{memory:,.0f}" for memory in added),
+        f"{ratio(results['chunks 4096'], results['whole 4096'], 'ms'):.2f}",
+    ]
 
 
 def _feed(config: ImageConfig, is_resident: bool) -> Figures:

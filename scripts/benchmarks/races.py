@@ -44,11 +44,15 @@ def _race_steps(config: Any, loop: Callable[..., None], rounds: int, in_full: bo
     for name, own in results.items():
         share = f"{1e9 * median(ours, 'gflops') * ratio(ours, own, 'ms') / peak:.1%}" if peak else ""
         against = results[free_peer if name in (_FREE, free_peer) else peer]
-        rows.append([name, spread(own, "ms", 2), f"{ratio(own, against, 'ms'):.2f}", share, f"{own[-1]['memory']:,.0f}"])
+        rows.append(
+            [name, spread(own, "ms", 2), f"{ratio(own, against, 'ms'):.2f}", share, f"{own[-1]['memory']:,.0f}"]
+        )
     print_table(["", "ms a step", "÷ the tuned loop at the same determinism", "MFU", "peak MB"], rows)
     if in_full:
         costs = ratio(ours, results[_FREE], "ms"), ratio(results[peer], results[free_peer], "ms")
-        print("\nWith determinism our step takes {:.2f} of its time without, and the tuned loop's {:.2f}.".format(*costs))
+        print(
+            "\nWith determinism our step takes {:.2f} of its time without, and the tuned loop's {:.2f}.".format(*costs)
+        )
 
 
 def _peak_rate() -> float | None:
@@ -123,7 +127,9 @@ def _race_lora(lengths: tuple[int, int], batch_size: int, rounds: int, in_full: 
             contenders[_FREE] = partial(run_ours, replace(config, deterministic=False), counted="inputs")
         results = interleaved({name: partial(alone, own, _WARM, _STEPS) for name, own in contenders.items()}, rounds)
     print(f"LoRA on Llama 3.2 1B's shape, {batch_size} chats of {lengths[0]:,} to {lengths[1]:,} tokens a step:\n")
-    print_table(["", "tokens a second", "÷ TRL's", "peak MB", "÷ TRL's"], [_lora_row(name, results) for name in results])
+    print_table(
+        ["", "tokens a second", "÷ TRL's", "peak MB", "÷ TRL's"], [_lora_row(name, results) for name in results]
+    )
 
 
 def _lora_row(name: str, results: dict[str, list[Figures]]) -> list[str]:

@@ -76,7 +76,9 @@ def recipe_in_each_mode(recipe: str, session: Session) -> str:
 def kill_and_resume(recipes: Sequence[str], flags: list[str], session: Session) -> str:
     rows = [[recipe, _killed_and_resumed(recipe, flags, session)] for recipe in recipes]
     session.has_failed |= not all(row[1].startswith("identical") for row in rows)
-    said = f"`kill -9` after the first checkpoint, and the same command again, with {' '.join(flags) or 'the defaults'}."
+    said = (
+        f"`kill -9` after the first checkpoint, and the same command again, with {' '.join(flags) or 'the defaults'}."
+    )
     return f"{said}\n\n{table(['', 'final weights, against an uninterrupted run'], rows)}"
 
 
