@@ -68,7 +68,7 @@ def _head_figures(config: Any, rounds: int) -> list[str]:
 
 def _feed(config: ImageConfig, is_resident: bool) -> Figures:
     if not is_resident:
-        augmentation.fits = lambda *_: False  # type: ignore[attr-defined]
+        augmentation.fits = lambda *_: False
     accelerator = trainer.make_accelerator(config)
     with trainer.Run(accelerator, recipe_module("image").build, config) as run:
         run.restore(*accelerator.prepare(run.task.model, trainer.make_optimizer(run.task, run.config)))

@@ -57,7 +57,7 @@ def _trainer(examples: list[Example], clock: Clock) -> None:
 
 
 def trl_packed(name: str, examples: list[Example], packs: int, length: int, clock: Clock) -> None:
-    """With a loss on the answers alone, in our precision, without recomputing, and on a GPU with Liger if it is there."""
+    """With a loss on the answers alone, in our precision, without recomputing, and on a GPU with Liger if installed."""
     import datasets
     import transformers
     import trl
