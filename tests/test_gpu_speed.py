@@ -42,7 +42,7 @@ def train(name, out, *flags, code=0):
     [
         ("large-vocabulary", ["CUDA graphs"]),
         ("image", ["CUDA graphs"]),
-        ("wide", ["variable-length attention", "half-precision adapter inputs"]),
+        ("wide", ["variable-length attention", "lean adapters"]),
     ],
 )
 def test_a_plain_command_takes_bf16_and_its_fast_paths_and_resumes_bit_for_bit(name, paths, tmp_path, capsys):

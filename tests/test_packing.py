@@ -5,8 +5,11 @@ import pytest
 import torch
 import transformers
 
+from trainer.recipes.finetune.base import adapted
+from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import Example
 from trainer.recipes.finetune.model_trial import choose_batches
+from trainer.recipes.finetune.step import traits_of
 
 WINDOW = {"sliding_window": 8, "head_dim": 16}
 LLAMA_4 = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2}
@@ -90,3 +93,23 @@ def test_a_head_with_an_adapter_makes_logits_for_the_targets_only():
         batches(model, batch := batches.collate(rows()))
     assert made == [len(batch["targets"])]
     assert_as_row_by_row(model, batches)
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi", "gpt2"])
+def test_lean_adapters_give_the_bits_of_pefts_own(kind):
+    config = FinetuneConfig(model="any", data="any", lora_dropout=0.1)
+    model, tokens = adapted(tiny(kind), config), torch.arange(24).view(2, 12)
+    learning = [p for p in model.parameters() if p.requires_grad]
+    for parameter in learning:
+        torch.nn.init.normal_(parameter, std=0.1)
+
+    def loss_and_gradients():
+        torch.manual_seed(0)
+        loss = model(input_ids=tokens, labels=tokens).loss
+        return loss, *torch.autograd.grad(loss, learning)
+
+    plain = loss_and_gradients()
+    with traits_of(config, model).fast_paths["lean adapters"]():
+        assert any(getattr(layer, "lora_variant", None) for layer in model.modules())
+        torch.testing.assert_close(loss_and_gradients(), plain, rtol=0, atol=0)
+    assert not any(getattr(layer, "lora_variant", None) for layer in model.modules())

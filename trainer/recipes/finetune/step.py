@@ -5,12 +5,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.backends.device import default_device
 from trainer.backends.private import setting
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.packing import CausalBatches
+from trainer.recipes.pretrained import peft
 from trainer.speed.attention import has_varlen
 from trainer.task import StepTraits
 
@@ -19,11 +20,11 @@ _USUAL_TOKENS = 256
 
 def traits_of(config: FinetuneConfig, model: Any, batches: CausalBatches | None = None) -> StepTraits:
     paths: dict[str, Any] = {}
-    if config.precision in ("bf16", "fp16") and default_device().type not in ("cpu", "mps"):
-        if batches and batches.packed and has_varlen():
-            paths["variable-length attention"] = batches.with_varlen
-        if config.method == "lora":
-            paths["half-precision adapter inputs"] = partial(_without_input_casts, model)
+    is_half_on_a_gpu = config.precision in ("bf16", "fp16") and default_device().type not in ("cpu", "mps")
+    if is_half_on_a_gpu and batches and batches.packed and has_varlen():
+        paths["variable-length attention"] = batches.with_varlen
+    if config.method == "lora" and (is_half_on_a_gpu or not config.quantize):
+        paths["lean adapters"] = partial(_lean_adapters, model, is_half_on_a_gpu)
     # A router's choice decides the shapes of its experts' work, which no graph can hold.
     has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
     return StepTraits(
@@ -35,10 +36,21 @@ def traits_of(config: FinetuneConfig, model: Any, batches: CausalBatches | None 
 
 
 @contextmanager
-def _without_input_casts(model: nn.Module) -> Iterator[None]:
-    """peft copies each adapter's input to fp32, and autocast copies it back and keeps that for the backward pass."""
+def _lean_adapters(model: nn.Module, autocasts: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in model.modules():
-            if hasattr(layer, "cast_input_dtype_enabled"):
+            if isinstance(layer, peft().tuners.lora.Linear) and not layer.lora_variant:
+                stack.enter_context(setting(layer, "lora_variant", dict.fromkeys(layer.lora_A, _InPlace)))
+            # peft copies each adapter's input to fp32, and autocast copies it back and keeps it for the backward pass.
+            if autocasts and hasattr(layer, "cast_input_dtype_enabled"):
                 stack.enter_context(setting(layer, "cast_input_dtype_enabled", False))
         yield
+
+
+class _InPlace:
+    """A variant of LoRA for peft, with one temporary of the output's size where plain LoRA has three."""
+
+    @staticmethod
+    def forward(layer: Any, active_adapter: str, x: Tensor, result: Tensor, **_options: Any) -> Tensor:
+        update = layer.lora_B[active_adapter](layer.lora_A[active_adapter](layer.lora_dropout[active_adapter](x)))
+        return result.add_(update, alpha=layer.scaling[active_adapter])
