@@ -88,7 +88,8 @@ def test_a_recipe_compiles_before_its_first_step_with_no_break(name, at_home, qu
     graphs = set()
     with phases.listening(lambda phase: graphs.add(compiled_graphs())):
         cli("train", *words(name, tmp_path, "--steps", 20, "--eval-every", 10))
-    assert record(tmp_path)["choices"]["fast_paths"] == {"compiling": True}
+    paths = record(tmp_path)["choices"]["fast_paths"]
+    assert paths["compiling"] and all(paths.values())
     assert len(graphs) == 1 and 0 < graphs.pop() <= 2 and not counters["graph_break"]
 
 
