@@ -93,6 +93,30 @@ def test_a_recipe_compiles_before_its_first_step_with_no_break(name, at_home, qu
     assert len(graphs) == 1 and 0 < graphs.pop() <= 2 and not counters["graph_break"]
 
 
+def rounding_otherwise(graph, _inputs):
+    """A backend whose every graph changes the last bits, as real kernels may."""
+    return lambda *inputs: [part * (1 + 2**-20) if part.is_floating_point() else part for part in graph(*inputs)]
+
+
+@pytest.mark.slow
+def test_a_compiled_loss_that_reads_the_step_resumes_bit_for_bit(quick_compiler, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda call, real=torch.compile, **_: real(call, backend=rounding_otherwise))
+    monkeypatch.setattr(toy.Faults, "step", 0)
+
+    def loss(model, batch):
+        return {"loss": toy.loss(model, batch)["loss"] * [1 / (1 + step) for step in range(13)][toy.Faults.step]}
+
+    def train(out):
+        torch.compiler.reset()
+        toy.Faults.step = 0
+        toy.train(ToyConfig(out=out, steps=12, save_every=3, keep=9), lambda c: replace(toy.build(c), loss=loss))
+
+    train(tmp_path / "a")
+    assert compiled_graphs() == 2  # the loss with its model, and then the model alone
+    train(rewound(tmp_path / "a", tmp_path / "b", 9))
+    assert_identical(tmp_path / "b", tmp_path / "a")
+
+
 @pytest.mark.slow
 def test_a_compiled_run_resumes_bit_for_bit_without_the_flag(at_home, tmp_path):
     run(*launcher(), TRAIN, *words("large-vocabulary", tmp_path / "a", "--compile", "--dropout", 0.1))

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from toy import ToyConfig, regression
 
 import trainer
-from trainer import Config, InputError, Task, learning_rate
+from trainer import Config, InputError, Task, learning_rate, phases
 from trainer.backends import cpu_step
 from trainer.models.gpt import GPT
 from trainer.models.lstm import LSTMModel
@@ -210,16 +210,17 @@ def test_a_step_that_does_not_log_reads_no_value(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_compiled_run_follows_the_eager_one_and_compiles_once(tmp_path):
-    graphs = []
+    before, graphs = compiled_graphs(), set()
 
     def build(config):
-        return replace(toy.build(config), loss=lambda m, b: graphs.append(compiled_graphs()) or toy.loss(m, b))
+        return replace(toy.build(config), loss=toy.loss)
 
     config = ToyConfig(out=tmp_path / "eager", dropout=0, steps=8, eval_every=2, micro_batch_size=6)
     toy.train(config)
-    toy.train(replace(config, out=tmp_path / "compiled", compile=True), build)
+    with phases.listening(lambda phase: graphs.add(compiled_graphs())):
+        toy.train(replace(config, out=tmp_path / "compiled", compile=True), build)
     assert_follows(tmp_path / "compiled", tmp_path / "eager")
-    assert graphs[1] > graphs[0] and set(graphs[1:]) == {graphs[1]}
+    assert len(graphs) == 1 and graphs.pop() > before
 
 
 def test_train_can_be_called_again_and_leaves_the_process_as_it_was(tmp_path):

@@ -53,6 +53,11 @@ def without_duck_shapes() -> AbstractContextManager[None]:
     return setting(_config, "use_duck_shape", False)
 
 
+def with_known_graphs_only(function: Any) -> Any:
+    """It runs the graphs that the function has, or else eagerly. The public stance would hold for its callees too."""
+    return torch._dynamo.run(function)
+
+
 def settle_buckets(ddp: DistributedDataParallel) -> None:
     """Without its search, DDP regroups its buckets after one backward pass, which reorders the sums over three ranks.
 

@@ -36,6 +36,7 @@ def tune(opened: Opened, learners: Learners, fast_paths: FastPaths, batches: Bat
         paths.pop(COMPILING, None)
     # A run that began before there were such choices goes on as it was.
     fast_paths.choose(trial, paths, takes_new_ones=not record or "choices" in record)
+    fast_paths.compiler.is_settled = True
     return {"fast_paths": fast_paths.chosen} | ({"micro_batch_size": size} if size < share else {})
 
 

@@ -12,7 +12,7 @@ from accelerate.utils import DynamoBackend
 from torch import nn
 
 from trainer.backends.blocks import inside_recomputing, repeated_blocks
-from trainer.backends.private import replaced, without_duck_shapes
+from trainer.backends.private import replaced, with_known_graphs_only, without_duck_shapes
 from trainer.messages import say
 from trainer.speed.head import compiled_chunks
 
@@ -33,6 +33,8 @@ class Compiler:
         self._options: dict[str, Any] = plugin.to_kwargs() if launcher_compiles(accelerator) else {}
         self._options.pop("use_regional_compilation", None)
         self._is_regional = bool(plugin.use_regional_compilation)
+        self.is_settled = False
+        """Once the trial is over, the loss gets no new graphs."""
         self._patches = ExitStack()
         self._patches.enter_context(replaced(plugin, "backend", DynamoBackend.NO))
 
@@ -66,9 +68,15 @@ class Compiler:
             yield
 
     def loss(self, loss: Callable[..., Any]) -> Callable[..., Any]:
-        """One graph with the model that it calls. Under DDP the wrapper divides the two."""
+        """One graph with the model that it calls. Under DDP the wrapper divides the two.
+
+        A call that fits no graph of the trial runs eagerly around the compiled model. Graphs made on the way would
+        depend on the steps that this process has seen, and a resume would round otherwise.
+        """
+        caller = _new_caller()
         options: Any = self._options | {"fullgraph": False}
-        return partial(torch.compile(_new_caller(), **options), loss)
+        compiling, settled = torch.compile(caller, **options), with_known_graphs_only(caller)
+        return lambda *args, **kwargs: (settled if self.is_settled else compiling)(loss, *args, **kwargs)
 
     def _leave_out_graphs(self) -> None:
         """The compiler's CUDA graphs overwrite the gradients of one micro-batch with those of the next."""

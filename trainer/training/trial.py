@@ -79,7 +79,7 @@ class Trial:
                 stack.enter_context(backend.trying())
             seed_globals(derive(self._setup.config.seed, "trial"), device)
             before = global_state(device)
-            sums = task.loss(self._first.prepared, to_device(map_tensors(batch, torch.clone), device))
+            sums = task.loss(self._first.prepared, to_device(map_tensors(batch, _copy), device))
             loss = sums["loss"] / max(count, 1)
             gradients = self._first.trial_gradients(loss * _LOSS_SCALE)
             norms = [Piece.of(gradient.to_dense()).data.abs().float().norm().cpu() for gradient in gradients]
@@ -91,6 +91,14 @@ class Trial:
         """After a pass that failed, whose tensors are held by its traceback."""
         gc.collect()
         getattr(torch.get_device_module(self._accelerator.device), "empty_cache", lambda: None)()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the gaps of a view such as `tokens[:, 1:]`, since a compiled graph fits one layout only."""
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return tensor.clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
 @contextmanager
