@@ -182,6 +182,18 @@ def test_an_onnx_file_needs_neither_torch_nor_the_trainer(trained, tmp_path):
     assert re.search("Müller|007|Zoë", run(sys.executable, "-c", script, cwd=tmp_path))
 
 
+def test_merging_into_a_bf16_base_keeps_small_changes(trained, tmp_path):
+    flags = ["--base-dtype", "bf16", "--lr", 1e-5, "--steps", 2, "--batch-size", 4, "--out", tmp_path / "run"]
+    cli("train", *COMMANDS["sft"].split(), *flags)
+    cli("export", tmp_path / "run", tmp_path / "merged", "--merge")
+    name, adapter = "model.layers.0.mlp.up_proj", load_file(tmp_path / "run" / "model" / "adapter_model.safetensors")
+    down, up = (adapter[f"base_model.model.{name}.lora_{part}.weight"] for part in "AB")
+    base = load_file("llama/model.safetensors")[f"{name}.weight"].bfloat16().float()
+    change = load_file(tmp_path / "merged" / "model.safetensors")[f"{name}.weight"] - base
+    assert (change - 2 * up @ down).norm() < 0.01 * change.norm()
+    assert json.loads((tmp_path / "merged" / "config.json").read_text())["dtype"] == "float32"
+
+
 @pytest.mark.parametrize(("name", "flags"), [("sft", "--merge"), ("gpt", "--format transformers"), ("lstm", "")])
 def test_bf16_halves_the_weights(name, flags, trained, tmp_path):
     cli("export", trained(name), tmp_path, "--dtype", "bf16", *flags.split())

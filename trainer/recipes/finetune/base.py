@@ -163,6 +163,7 @@ def unadapted(model: Any) -> Any:
 def merged(model: Any, config: FinetuneConfig) -> tuple[Any, FinetuneConfig]:
     """A plain model with the adapter folded in. A quantized one gets the rounded weights that it trained with."""
     dequantize(model)
+    model.float().config.dtype = torch.float32  # a sum in bf16 would round the adapter's small changes away
     head = getattr(unadapted(model).get_output_embeddings(), "base_layer", None)
     if head is not None and head.weight is model.get_input_embeddings().weight:  # only the head has the adapter
         head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
