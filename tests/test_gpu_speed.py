@@ -66,6 +66,20 @@ def test_a_card_without_bf16_gets_what_suits_the_model(name, expected, tmp_path,
     assert "this GPU has no bf16" in capsys.readouterr().err
 
 
+@only_simulated
+def test_a_stored_run_with_a_bf16_base_goes_on_on_a_card_without_bf16(tmp_path, monkeypatch):
+    train("wide", tmp_path / "a")
+    monkeypatch.setenv("SIMULATED_BF16", "0")
+    stored = train("wide", rewound(tmp_path / "a", tmp_path / "b", 2))
+    assert (stored["launch"]["precision"], stored["settings"]["base_dtype"]) == ("fp32", "bf16")
+
+
+def test_a_users_task_resumes_in_its_precision_without_the_flag(tmp_path):
+    toy.train(ToyConfig(out=tmp_path / "a", steps=4, save_every=2, precision="bf16"))
+    toy.train(ToyConfig(out=rewound(tmp_path / "a", tmp_path / "b", 2), steps=4, save_every=2))
+    assert_identical(tmp_path / "b", tmp_path / "a")
+
+
 def test_a_named_precision_and_a_stored_one_hold_and_other_tasks_keep_fp32(tmp_path):
     assert train("wide", tmp_path / "a", "--precision", "fp32")["settings"]["base_dtype"] == "fp32"
     assert train("wide", rewound(tmp_path / "a", tmp_path / "b", 2))["launch"]["precision"] == "fp32"

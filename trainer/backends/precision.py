@@ -34,7 +34,7 @@ def choose_precision(config: Config, named: str | None, device: torch.device, st
         raise InputError(f"the launcher's mixed_precision {precision} is not supported. Add --precision bf16")
     if precision == "bf16":
         require_bf16(device, "Add --precision fp16 or --precision fp32")
-    if precision is None and config._recipe and (native := native_precisions(device)):
+    if precision is None and (native := native_precisions(device)):
         return next(choice for choice in (stored(), *config._half_precisions, "fp32") if choice in native)
     return precision or "fp32"
 

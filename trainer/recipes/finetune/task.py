@@ -35,7 +35,7 @@ def build(config: FinetuneConfig, earlier: Earlier | None = None) -> RecipeTask:
     config = pinned(config, theirs.get("revision"))
     config = replace(config, lr=config.lr or _USUAL_LR[config.objective][config.method])
     config = replace(config, base_dtype=config.base_dtype or theirs.get("base_dtype") or _usual_base_dtype(config))
-    if config.base_dtype == "bf16":
+    if config.base_dtype == "bf16" and not (earlier and earlier.is_resumed):  # a stored run cannot change it
         require_bf16(default_device(), "Use --base-dtype fp32")
     if config.base_dtype == "bf16" and not torch.accelerator.is_available() and not is_native("bf16"):
         warn("this CPU has no bf16 instructions, so --base-dtype bf16 runs many times slower than fp32. Drop the flag")
