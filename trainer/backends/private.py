@@ -1,7 +1,7 @@
 """Calls into other libraries' private parts, each with its reason. The tests fail without any one of them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -51,6 +51,13 @@ def without_duck_shapes() -> AbstractContextManager[None]:
     from torch.fx.experimental import _config
 
     return setting(_config, "use_duck_shape", False)
+
+
+def without_size_thresholds() -> AbstractContextManager[None]:
+    """On a GPU this fusion holds from some number of tokens on, and a batch on the other side compiles again."""
+    from torch._inductor.config import triton
+
+    return setting(triton, "mix_order_reduction", False) if hasattr(triton, "mix_order_reduction") else nullcontext()
 
 
 def with_known_graphs_only(function: Any) -> Any:

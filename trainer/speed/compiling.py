@@ -12,7 +12,7 @@ from accelerate.utils import DynamoBackend
 from torch import nn
 
 from trainer.backends.blocks import inside_recomputing, repeated_blocks
-from trainer.backends.private import replaced, with_known_graphs_only, without_duck_shapes
+from trainer.backends.private import replaced, with_known_graphs_only, without_duck_shapes, without_size_thresholds
 from trainer.messages import say
 from trainer.speed.head import compiled_chunks
 
@@ -57,6 +57,8 @@ class Compiler:
         options: Any = self._options | ({"dynamic": True} if shapes_vary else {})
         with ExitStack() as stack:
             stack.enter_context(without_duck_shapes())
+            if shapes_vary:
+                stack.enter_context(without_size_thresholds())
             stack.enter_context(compiled_chunks(partial(torch.compile, backend=self.backend)))
             for model in models:
                 call = torch.compile(_new_caller(), **options)

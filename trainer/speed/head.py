@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, Literal
 
 import torch
@@ -69,7 +70,8 @@ class Head(nn.Linear):
 def compiled_chunks(compiler: Callable[[Any], Any]) -> Iterator[None]:
     """A compiled model sees the loss as one operator, so the work between its matrix products is compiled apart."""
     global _compiled_softmax
-    compiled = compiler(_softmax_for_the_compiler)
+    # The compiler's deterministic mode is a context variable, and a GPU's backward pass runs in another thread.
+    compiled, context = compiler(_softmax_for_the_compiler), copy_context()
 
     def softmax(logits: Tensor, targets: Tensor, factors: Tensor, *settings: Any) -> Any:
         with without_view_tracking():
@@ -77,7 +79,7 @@ def compiled_chunks(compiler: Callable[[Any], Any]) -> Iterator[None]:
             chunk = [logits.detach(), targets.clone(), factors.clone()]
             for tensor in chunk:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            return compiled(*chunk, *settings)
+            return context.copy().run(compiled, *chunk, *settings)
 
     before, _compiled_softmax = _compiled_softmax, softmax
     try:
