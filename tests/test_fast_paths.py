@@ -31,6 +31,7 @@ from trainer.report.speed import compiled_graphs
 from trainer.seeding import derive, derive_each
 from trainer.speed.compiling import Compiler
 from trainer.speed.determinism import in_strict_mode
+from trainer.training.fast_paths import FastPaths
 
 WIDE = "finetune --data sums.jsonl --model wide --lr 1e-2"
 COMMANDS = COMMANDS | {
@@ -190,6 +191,43 @@ def test_the_trial_leaves_no_trace_in_a_module_that_counts_and_caches(quick_comp
         config = ToyConfig(out=tmp_path / name, steps=3, compile=name == "compiled")
         assert trainer.train(lambda _: toy.regression(model=Counting(4, 1)), config).model.calls == 3
     assert_follows(tmp_path / "compiled", tmp_path / "eager")
+
+
+def test_the_trial_leaves_no_trace_in_weights_that_a_pass_writes_or_in_the_losss_modules(quick_compiler, tmp_path):
+    class Tally(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.plain = nn.Parameter(torch.zeros(()), requires_grad=False), torch.zeros(())
+            self.register_buffer("buffer", torch.zeros(()))
+
+        def forward(self, x):
+            for tensor in (self.weight.data, self.plain, self.buffer):
+                tensor.add_(1)
+            return x
+
+    of_the_model, of_the_loss = Tally(), Tally()
+
+    def loss(model, batch):
+        return {"loss": (of_the_loss(model(batch[0]))[:, 0] - batch[1]).square().sum()}
+
+    task = toy.regression(model=nn.Sequential(nn.Linear(4, 1), of_the_model), loss=loss, val_data=None)
+    trainer.train(task, ToyConfig(out=tmp_path, steps=3, compile=True))
+    assert [[tally.weight, tally.plain, tally.buffer] for tally in (of_the_model, of_the_loss)] == [[3, 3, 3]] * 2
+
+
+def test_a_resume_keeps_its_fast_path_when_the_plain_way_no_longer_fits(at_home, tmp_path, monkeypatch, capsys):
+    cli("train", *words("wide", tmp_path / "a"))
+
+    def out_of_memory(self, trial, batches):
+        batches += trial.batches(2, 1)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(FastPaths, "_plain_pass", out_of_memory)
+    cli("train", *words("wide", rewound(tmp_path / "a", tmp_path / "b", 3)))
+    assert record(tmp_path / "b")["choices"] == {"fast_paths": {"lean adapters": True}}
+    cli("train", *words("wide", tmp_path / "new"))
+    assert record(tmp_path / "new")["choices"] == {"fast_paths": {"lean adapters": False}}
+    assert capsys.readouterr().out.count("goes without lean adapters") == 1
 
 
 @pytest.mark.parametrize(("accumulation", "mode"), [(1, "reduce-overhead"), (2, "default")])

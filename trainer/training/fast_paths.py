@@ -24,6 +24,7 @@ COMPILING, GRAPHS = "compiling", "CUDA graphs"
 Path = Callable[[], AbstractContextManager[Any]]
 # A second shape makes the compiler generalise, and it should do so from the same batches at every start.
 _WARM_UP_BATCHES = 3
+_FEW_ROWS = 2
 
 
 class FastPaths:
@@ -42,30 +43,38 @@ class FastPaths:
 
     def choose(self, trial: Trial | None, earlier: Mapping[str, bool], takes_new_ones: bool) -> None:
         """A path that the run has chosen `earlier` is not compared again. Without a trial, only compiling is taken."""
-        config, offered = self._setup.config, self._offered()
+        offered = self._offered()
         self.chosen = {name: False for name in offered if not earlier.get(name, takes_new_ones or name == COMPILING)}
         if not (paths := {name: path for name, path in offered.items() if name not in self.chosen}):
             return
         batches: list[tuple[Any, int]] = []
-
-        def plain_pass() -> Outcome:
-            assert trial
-            count = _WARM_UP_BATCHES if config.compile and not self._is_recipe else 1
-            batches.extend(trial.batches(config.micro_batch_size or 1, count))
-            with counting_flops(self._setup.task.model) as counts:
-                outcome = trial.run(*batches[0])
-            self.flops = sum(counts) / max(batches[0][1], 1) or None
-            return outcome
-
-        # The loop may call the loss in another way than ours. If not, its first step names the cause.
-        plain = _attempt(plain_pass) if trial else None
-        if not self._ranks.everywhere(isinstance(plain, Outcome)) or not trial or not isinstance(plain, Outcome):
-            if COMPILING in paths:
-                self._taken.enter_context(paths[COMPILING]())
-                self.chosen[COMPILING] = True
-            return
+        plain = _attempt(lambda: self._plain_pass(trial, batches)) if trial else None
+        has_twin = self._ranks.everywhere(isinstance(plain, Outcome))
+        # A user's loop may call the loss in another way than ours. A recipe's plain pass may have lacked memory.
+        can_try = has_twin or self._ranks.everywhere(self._is_recipe and bool(batches))
         for name, path in paths.items():
-            self.chosen[name] = self._tried(name, path, trial, batches, None if name in earlier else plain)
+            if trial and can_try and (has_twin or name in earlier or name == COMPILING):
+                twin = plain if has_twin and name not in earlier else None
+                self.chosen[name] = self._tried(name, path, trial, batches, twin)
+            elif name == COMPILING:
+                self._taken.enter_context(path())
+                self.chosen[name] = True
+            else:
+                self.chosen[name] = False
+                if can_try:
+                    say(f"this run goes without {name}: the plain pass to compare it with has failed")
+
+    def _plain_pass(self, trial: Trial, batches: list[tuple[Any, int]]) -> Outcome:
+        """It fills `batches`. Where no graph needs the real size, a few rows keep the plain way's memory low."""
+        config, size = self._setup.config, self._setup.config.micro_batch_size or 1
+        if self._traits.shapes_vary and not config.compile:
+            batches += trial.batches(min(size, _FEW_ROWS), 1)
+            return trial.run(*batches[0])
+        batches += trial.batches(size, _WARM_UP_BATCHES if config.compile and not self._is_recipe else 1)
+        with counting_flops(self._setup.task.model) as counts:
+            outcome = trial.run(*batches[0])
+        self.flops = sum(counts) / max(batches[0][1], 1) or None
+        return outcome
 
     def _tried(self, name: str, path: Path, trial: Trial, batches: list[Any], plain: Outcome | None) -> bool:
         with ExitStack() as stack:

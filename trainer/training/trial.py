@@ -18,11 +18,14 @@ from trainer.data.placement import map_tensors, to_device
 from trainer.data.readers import Readers
 from trainer.messages import quiet
 from trainer.seeding import borrowed_globals, derive, global_state, seed_globals
+from trainer.task import RecipeTask
+from trainer.training.helpers import helpers_of
 from trainer.training.learners import Learners
 from trainer.training.setup import Setup
 
 # It lifts the gradients of a mean above fp16's smallest numbers, and leaves room below its largest.
 _LOSS_SCALE = 256.0
+_MOST_COPIED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Trial:
     def __init__(self, setup: Setup, learners: Learners) -> None:
         self._setup, self._backends = setup, learners.models.backends
         self._accelerator, self._first = learners.models.accelerator, learners.models.first
+        self._modules = [*(backend.model for backend in self._backends), *helpers_of(setup.task)]
 
     def batches(self, size: int, count: int) -> list[tuple[Any, int]]:
         """Micro-batches on the host, with their counts. Of a stream, they are the first rows of one shard."""
@@ -74,7 +78,9 @@ class Trial:
         device, task = self._accelerator.device, self._setup.task
         with ExitStack() as stack:
             stack.enter_context(borrowed_globals(device))
-            stack.enter_context(_put_back([backend.model for backend in self._backends]))
+            stack.enter_context(_put_back(self._modules))
+            if not isinstance(task, RecipeTask) and not self._first.sharded:
+                stack.enter_context(_weights_put_back(self._modules))
             for backend in self._backends:
                 stack.enter_context(backend.trying())
             seed_globals(derive(self._setup.config.seed, "trial"), device)
@@ -119,3 +125,24 @@ def _put_back(models: list[nn.Module]) -> Iterator[None]:
         with torch.no_grad():
             for buffer, value in values:
                 (buffer if buffer.shape == value.shape else buffer.resize_(value.shape)).copy_(value)
+
+
+@contextmanager
+def _weights_put_back(models: list[nn.Module]) -> Iterator[None]:
+    """A forward pass may write to a parameter or a plain attribute, as a codebook does. The smallest are copied."""
+    modules = (module for model in models for module in model.modules())
+    held: Any = (value for module in modules for value in (*module.parameters(False), *vars(module).values()))
+    plain = {value for value in held if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided}
+    tensors = sorted((tensor for tensor in plain if not tensor.is_meta), key=lambda tensor: tensor.nbytes)
+    totals = itertools.accumulate(tensor.nbytes for tensor in tensors)
+    copies = [
+        (tensor, tensor.detach().to("cpu", copy=True))
+        for tensor, total in zip(tensors, totals, strict=True)
+        if total <= _MOST_COPIED_BYTES
+    ]
+    try:
+        yield
+    finally:
+        for tensor, before in copies:
+            if tensor.shape == before.shape and not before.equal(tensor.detach().cpu()):
+                tensor.data.copy_(before)
