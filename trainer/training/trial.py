@@ -101,10 +101,11 @@ class Trial:
 
 def _copy(tensor: Tensor) -> Tensor:
     """With the gaps of a view such as `tokens[:, 1:]`, since a compiled graph fits one layout only."""
-    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
         return tensor.clone()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    copy = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return copy.detach().requires_grad_(tensor.requires_grad)  # or the graph would hold for such views only
 
 
 @contextmanager
