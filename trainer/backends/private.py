@@ -1,4 +1,4 @@
-"""Calls into other libraries' private parts, each with its reason. The tests fail without any one of them."""
+"""Calls into other libraries' private parts, each with its reason. The tests fail without any that a CPU can show."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
