@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from in_turn import run_as_main
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -100,6 +101,16 @@ def cli(*words, code=0):
         patch.setattr(sys, "argv", ["trainer", *map(str, words)])
         command_line()
     assert ended.value.code == code
+
+
+def python(*words):
+    """The command, in this process."""
+    assert run_as_main(words) == 0
+
+
+def in_turn(commands):
+    """The words after `python` or a launcher that run these `python` commands one after the other."""
+    return [TOY.with_name("in_turn.py"), json.dumps([[str(word) for word in words] for words in commands])]
 
 
 def weights(folder):

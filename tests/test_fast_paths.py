@@ -10,7 +10,7 @@ import samples
 import torch
 import torch.nn.functional as F
 import toy
-from harness import ROOT, TRAIN, assert_follows, assert_identical, cli, curve, launcher, rewound, run
+from harness import TRAIN, assert_follows, assert_identical, cli, curve, in_turn, launcher, rewound, run
 from hypothesis import given
 from hypothesis import strategies as st
 from test_recipes import COMMANDS, home  # noqa: F401
@@ -135,7 +135,7 @@ def test_the_head_in_chunks_gives_the_same_run_under_every_strategy(strategy, at
     for name in names:
         cli("train", *words(name, tmp_path / f"{name}-alone", "--steps", 3, "--micro-batch-size", 2))
         script.append(list(map(str, words(name, tmp_path / name, "--steps", 3, "--micro-batch-size", 2))))
-    run(*launcher(strategy), ROOT / "tests" / "in_turn.py", json.dumps(script))
+    run(*launcher(strategy), *in_turn([TRAIN, *words] for words in script))
     for name in names:
         assert_follows(tmp_path / name, tmp_path / f"{name}-alone")
 

@@ -9,7 +9,7 @@ import pytest
 import samples
 import torch
 import torch.nn.functional as F
-from harness import TRAIN, assert_follows, assert_identical, cli, curve, launcher, rewound, run, weights
+from harness import TRAIN, assert_follows, assert_identical, cli, curve, in_turn, launcher, rewound, run, weights
 from test_chat import turns
 
 import trainer
@@ -292,7 +292,7 @@ def test_any_launch_follows_the_same_losses(strategy, trained, home, tmp_path):
     names = ["dpo", "dpo-from-sft", "dpo-full", "bert", "causal", "qlora"]
     references = [trained(name) for name in names]
     commands = [list(map(str, command(name, tmp_path / name))) for name in names]
-    run(*launcher(strategy), TRAIN.parent.parent / "tests" / "in_turn.py", json.dumps(commands), cwd=home)
+    run(*launcher(strategy), *in_turn([TRAIN, *words] for words in commands), cwd=home)
     for name, reference in zip(names, references, strict=True):
         assert_follows(tmp_path / name, reference)
 

@@ -6,27 +6,17 @@ that it stopped halfway, and `stopped/finished` what it made of them when it wen
 
 import runpy
 import shutil
-import sys
 import tomllib
 
 import pytest
 import samples
 import torch
-from harness import BIN, ROOT, assert_follows, cli, curve, launcher, run
+from harness import BIN, ROOT, assert_follows, cli, curve, launcher, python, run
 
 import trainer
 
 RELEASE_1 = ROOT / "tests" / "fixtures" / "release-1"
 STOPPED = tomllib.loads((RELEASE_1 / "stopped" / "commands.toml").read_text())
-
-
-def python(*words):
-    """The command, in this process."""
-    module = words[0] == "-m"
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
-        patch.setattr(sys, "argv", [str(word) for word in (words[1:] if module else words)])
-        (runpy.run_module if module else runpy.run_path)(sys.argv[0], run_name="__main__")
-    assert ended.value.code == 0
 
 
 def command(name):
