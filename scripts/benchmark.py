@@ -32,8 +32,8 @@ from benchmarks import (
 )
 from benchmarks.peers import DEVICE
 
-from trainer.backends.cpu import cpu_features, usable_cores
-from trainer.backends.device import device_name
+from trainer.devices.cpu import cpu_features, usable_cores
+from trainer.devices.device import device_name
 
 BENCHMARKS = {
     "targets": targets.measure,

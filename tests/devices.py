@@ -15,9 +15,9 @@ import toy
 from torch import nn
 
 import trainer
-from trainer import phases
-from trainer.backends.device import default_device
-from trainer.tools import probes, profile
+from trainer.cli import probes, profile
+from trainer.devices.device import default_device
+from trainer.process import phases
 
 SIMULATION = {"PYTHONPATH": str(Path(__file__).parent / "simulation")}
 DEVICE = default_device()

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 
 from trainer import Task
-from trainer.backends.ranks import Ranks
 from trainer.checkpoint import tree
 from trainer.data.batches import Batches
 from trainer.data.opening import open_data
 from trainer.data.stream import Shards, Stream
 from trainer.data.units import Pass
+from trainer.parallel.ranks import Ranks
 
 CPU = torch.device("cpu")
 

@@ -16,8 +16,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import TensorDataset
 
 import trainer
-from trainer.backends import fsdp
 from trainer.cli.script import exit_after
+from trainer.parallel import fsdp
 
 
 @dataclass

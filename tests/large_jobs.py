@@ -17,10 +17,10 @@ from jobs import JobConfig
 from toy import ToyConfig
 
 import trainer
-from trainer.backends import recording
 from trainer.checkpoint.tensor_file import TensorFile
 from trainer.cli.commands import train_recipe
 from trainer.cli.script import exit_after
+from trainer.lazy import recording
 
 TOY = ToyConfig(micro_batch_size=3, steps=10, keep=9, ema=0.9, clip=0.3, histogram_every=5, deterministic=True)
 JOB = JobConfig(batch_size=12, deterministic=True)

@@ -19,7 +19,6 @@ from hypothesis import strategies as st
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from trainer import Config, InputError, Task
-from trainer.backends.ranks import Ranks
 from trainer.data.batches import Batches
 from trainer.data.opening import fingerprint, open_data
 from trainer.data.records import Tally
@@ -27,6 +26,7 @@ from trainer.data.stream import Shards, Stream
 from trainer.data.units import Pass
 from trainer.data.validation import ValidationBatches
 from trainer.errors import BadRecord
+from trainer.parallel.ranks import Ranks
 
 
 def augment(row):

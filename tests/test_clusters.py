@@ -19,9 +19,11 @@ import toy
 from harness import BIN, TOY, assert_follows, assert_identical, family, free_port, run, started, wait_until
 from toy import ToyConfig
 
-from trainer import InputError, shared_disk
-from trainer.backends import launcher, rendezvous
-from trainer.shared_disk import Lock, comes_into_view
+from trainer import InputError
+from trainer.parallel import rendezvous
+from trainer.process import launcher
+from trainer.storage import shared_disk
+from trainer.storage.shared_disk import Lock, comes_into_view
 
 
 @pytest.mark.slow
@@ -143,7 +145,7 @@ def test_a_launcher_may_be_a_containers_first_process(start, tmp_path):
 
 WITHOUT_FLOCK = f"""
 import errno, fcntl, runpy, sys
-from trainer import shared_disk
+from trainer.storage import shared_disk
 def flock(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 fcntl.flock, shared_disk.LEASE_SECONDS = flock, 2

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import trainer
-from trainer.backends.device import skips_bad_steps
-from trainer.backends.muon import FastMuon, balanced
-from trainer.backends.private import trusted_by_the_scaler
-from trainer.models.gpt import GPT
+from trainer.devices.device import skips_bad_steps
+from trainer.private.tensors import trusted_by_the_scaler
 from trainer.recipes.image import task as image
 from trainer.recipes.image.augmentation import CropAndFlipByEpoch
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.lm import task as lm
 from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.gpt import GPT
+from trainer.training.muon import FastMuon, balanced
 from trainer.training.optim import make_optimizer
 
 

@@ -15,9 +15,9 @@ from torch.nn.utils import parametrizations
 
 import trainer
 from trainer import InputError
-from trainer.backends import deferred, deferred_models, recording
 from trainer.checkpoint.tensor_file import TensorFile
-from trainer.models.gpt import GPT
+from trainer.lazy import deferred, deferred_models, recording
+from trainer.recipes.lm.gpt import GPT
 from trainer.training.deferred_init import deferring
 
 

@@ -15,8 +15,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import trainer
-from trainer.checkpoint import gpt_neox
-from trainer.recipes.sampling import Sampling
+from trainer.predict.sampling import Sampling
+from trainer.recipes.lm import gpt_neox
 
 LM = "lm --data text.txt --layers 2 --width 32 --context 48"
 TUNED = {name: f"finetune {flags} --lr 1e-2" for name, flags in test_objectives.COMMANDS.items()}

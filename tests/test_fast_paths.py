@@ -19,12 +19,11 @@ from torch._dynamo.utils import counters
 from toy import ToyConfig
 
 import trainer
-from trainer import phases
-from trainer.backends import precision
-from trainer.backends.buffers import unflatten
-from trainer.backends.muon import balanced
 from trainer.data.examples import Job, make_examples
 from trainer.data.indexed import Rows
+from trainer.devices import precision
+from trainer.parallel.buffers import unflatten
+from trainer.process import phases
 from trainer.recipes.image.augmentation import CropAndFlipByEpoch
 from trainer.report.flops import counting_flops, peak_rate
 from trainer.report.speed import compiled_graphs
@@ -32,6 +31,7 @@ from trainer.seeding import derive, derive_each
 from trainer.speed.compiling import Compiler
 from trainer.speed.determinism import in_strict_mode
 from trainer.training.fast_paths import FastPaths
+from trainer.training.muon import balanced
 
 WIDE = "finetune --data sums.jsonl --model wide --lr 1e-2"
 COMMANDS = COMMANDS | {

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trainer
+from trainer.predict.sampling import Answer, Sampling, generate
 from trainer.recipes.finetune.generation import CachedLogits
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters
-from trainer.recipes.sampling import Answer, Sampling, generate
 
 PROMPTS = st.lists(
     st.tuples(st.lists(st.integers(0, 7), min_size=1, max_size=14), st.integers(1, 9)), min_size=1, max_size=4

@@ -19,10 +19,10 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from toy import ToyConfig
 
 import trainer
-from trainer.backends import device
 from trainer.checkpoint.staging import Staging
 from trainer.data.placement import pinned, to_device
-from trainer.models.mlp import MLPBlock
+from trainer.devices import device
+from trainer.recipes.tabular.mlp import MLPBlock
 
 pytestmark = pytest.mark.gpu
 

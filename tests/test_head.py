@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainer
-from trainer.backends import cpu_linear
+from trainer.devices import cpu_linear
 from trainer.speed import head
 
 CLASSES = 1031

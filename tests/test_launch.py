@@ -56,7 +56,7 @@ def test_a_deepspeed_file_as_accelerate_config_writes_it(tmp_path):
 
 @pytest.mark.slow
 def test_a_cpu_launch_uses_every_core_unless_told_otherwise(tmp_path, monkeypatch):
-    from trainer.backends.cpu import usable_cores
+    from trainer.devices.cpu import usable_cores
 
     monkeypatch.delenv("OMP_NUM_THREADS")
     told = launcher(None, "--num_cpu_threads_per_process", 1)
@@ -94,7 +94,7 @@ def test_a_launcher_that_disagrees_is_refused(env, config, message, monkeypatch)
 )
 @pytest.mark.slow
 def test_a_deepspeed_json_that_disagrees_is_refused(file, message, tmp_path, monkeypatch):
-    from trainer.backends.deepspeed import make_plugin
+    from trainer.parallel.deepspeed import make_plugin
 
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | file))
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(tmp_path / "ds.json"))
@@ -111,7 +111,7 @@ def test_a_cpu_without_bf16_says_that_it_is_slow(monkeypatch, capsys):
 
 @pytest.mark.skipif(not hasattr(torch.cpu, "get_capabilities") or sys.platform != "linux", reason="it compares the two")
 def test_the_cpus_features_are_the_same_without_torchs_own_list(monkeypatch):
-    from trainer.backends import cpu
+    from trainer.devices import cpu
 
     def decisions():
         features = cpu.cpu_features()

@@ -18,12 +18,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from toy import ToyConfig, regression
 
 import trainer
-from trainer import Config, InputError, Task, learning_rate, phases
-from trainer.backends import cpu_step
-from trainer.models.gpt import GPT
-from trainer.models.lstm import LSTMModel
-from trainer.models.mlp import TabularMLP
-from trainer.models.resnet import ResNet
+from trainer import Config, InputError, Task, learning_rate
+from trainer.devices import cpu_step
+from trainer.process import phases
+from trainer.recipes.image.resnet import ResNet
+from trainer.recipes.lm.gpt import GPT
+from trainer.recipes.lm.lstm import LSTMModel
+from trainer.recipes.tabular.mlp import TabularMLP
 from trainer.report.speed import compiled_graphs
 
 
@@ -284,7 +285,7 @@ def test_an_optimizer_that_ignores_the_rate_gets_a_warning(tmp_path, capsys):
 
 @pytest.mark.parametrize("own", ["none", "tf32", "ieee"])
 def test_tf32_is_turned_on_unless_the_user_has_chosen(own):
-    from trainer.backends.tuning import _tf32
+    from trainer.devices.tuning import _tf32
 
     (matmul := torch.backends.cuda.matmul).fp32_precision = own
     with _tf32():

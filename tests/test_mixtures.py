@@ -16,7 +16,7 @@ from test_pipelines import write_shards
 
 import trainer
 from trainer import Config, InputError, mix
-from trainer.tools.replay import replay
+from trainer.cli.replay import replay
 
 ROWS = {"long": range(90), "listed": range(100, 107), "few": range(200, 203)}
 weights = st.tuples(*[st.integers(0, 9) | st.floats(0.01, 5)] * 3).filter(any)

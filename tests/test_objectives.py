@@ -299,7 +299,7 @@ def test_any_launch_follows_the_same_losses(strategy, trained, home, tmp_path):
 
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_a_bf16_base_on_a_cpu_that_lacks_it_gets_a_warning(has_bf16, home, monkeypatch, capsys):
-    monkeypatch.setattr("trainer.backends.cpu.cpu_features", lambda: {"avx512_bf16": has_bf16})
+    monkeypatch.setattr("trainer.devices.cpu.cpu_features", lambda: {"avx512_bf16": has_bf16})
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     finetune.build(FinetuneConfig(model=str(home / "llama"), data=str(home / "sums.jsonl"), base_dtype="bf16"))
     assert ("no bf16 instructions" in capsys.readouterr().err) != has_bf16

@@ -16,7 +16,7 @@ from harness import TOY, cli
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from trainer.tools.output import print_json, print_predictions
+from trainer.cli.output import print_json, print_predictions
 
 ODD = "a\x89\x1b[31m\u2028b"
 

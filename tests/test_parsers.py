@@ -178,7 +178,7 @@ def run(tmp_path_factory):
 
 
 def read_the_run(run):
-    from trainer.tools.inspection import inspect_run, print_runs
+    from trainer.cli.inspection import inspect_run, print_runs
 
     latest(records := read_metrics(run))
     first_lost_step(run / "tensorboard", records)

@@ -18,8 +18,8 @@ from toy import ToyConfig
 
 import trainer
 from trainer import InputError
-from trainer.backends.ordered_sum import Stretch, largest_within
 from trainer.cli.script import exit_after
+from trainer.parallel.ordered_sum import Stretch, largest_within
 from trainer.training.sums import Sums, Totals
 
 SAME = ToyConfig(same_bits=True, micro_batch_size=2, steps=10, keep=9, ema=0.9, clip=0.3)

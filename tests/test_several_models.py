@@ -12,7 +12,7 @@ from jobs import JobConfig
 
 import trainer
 from trainer import InputError, Stopped
-from trainer.tools.replay import replay
+from trainer.cli.replay import replay
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])

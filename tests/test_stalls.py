@@ -18,9 +18,9 @@ from toy import ToyConfig, regression
 
 import trainer
 from trainer import Config, Stopped, TrainerError
-from trainer.backends import watchdog
 from trainer.checkpoint.uploads import Uploads
 from trainer.data import workers
+from trainer.process import watchdog
 
 
 @pytest.fixture(scope="module")

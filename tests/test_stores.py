@@ -34,9 +34,9 @@ from toy import ToyConfig
 
 import trainer
 from trainer import InputError, Stopped, TrainerError
-from trainer.checkpoint.lease import Lease
-from trainer.checkpoint.places import remote
 from trainer.report import tensorboard
+from trainer.storage.lease import Lease
+from trainer.storage.locations import remote
 
 pytestmark = pytest.mark.slow
 BASE = ToyConfig(micro_batch_size=2, same_bits=True, ema=0.9)

@@ -11,8 +11,8 @@ from samples import table_file
 from test_release_1 import RELEASE_1
 
 import trainer
-from trainer.models.ensemble import TabularEnsemble
-from trainer.recipes.saved import read_recipe
+from trainer.predict.recipe_file import read_recipe
+from trainer.recipes.tabular.ensemble import TabularEnsemble
 from trainer.recipes.tabular.ramps import fit_ramps
 from trainer.run.folder import RunFolder
 

@@ -16,7 +16,7 @@ from test_sources import read
 
 import trainer
 from trainer import InputError
-from trainer.recipes.saved import read_recipe
+from trainer.predict.recipe_file import read_recipe
 from trainer.recipes.tabular import task as tabular
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.sources.numbers import readings

@@ -8,7 +8,7 @@ from test_tables import BODY, HEADER, ROWS, encoded, workbook
 
 import trainer
 from trainer import InputError
-from trainer.recipes.saved import read_recipe
+from trainer.predict.recipe_file import read_recipe
 from trainer.sources import limits
 
 

@@ -15,8 +15,8 @@ from toy import ToyConfig
 
 import trainer
 from trainer import Config, InputError, Stopped, Task
-from trainer.tools.profile import profile
-from trainer.tools.replay import replay
+from trainer.cli.profile import profile
+from trainer.cli.replay import replay
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,7 +11,7 @@ from harness import assert_identical
 from torch import nn
 from toy import ToyConfig
 
-from trainer.backends import cpu_linear, cpu_step
+from trainer.devices import cpu_linear, cpu_step
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="a GPU launch takes no shortcut")
 

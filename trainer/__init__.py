@@ -40,11 +40,12 @@ _HOMES = {
     "sources.public": ("source",),
     "speed.head": ("linear_cross_entropy",),
     "task": ("Result", "Task"),
-    "tools.checks": ("check",),
+    "cli.checks": ("check",),
     "predict.trained": ("load",),
 }
 
 if TYPE_CHECKING:
+    from trainer.cli.checks import check
     from trainer.cli.script import main
     from trainer.config import Config
     from trainer.data.mixture import mix
@@ -56,7 +57,6 @@ if TYPE_CHECKING:
     from trainer.sources.public import source
     from trainer.speed.head import linear_cross_entropy
     from trainer.task import Result, Task
-    from trainer.tools.checks import check
     from trainer.training.deferred_init import deferred_init
     from trainer.training.optim import learning_rate, make_optimizer
 else:

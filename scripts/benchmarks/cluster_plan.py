@@ -20,13 +20,13 @@ import torch.distributed as dist
 
 import trainer
 from benchmarks.measuring import isolated, print_table
-from trainer.backends.device import peak_memory
-from trainer.backends.ranks import Ranks
 from trainer.checkpoint.index import Layout, index_of
 from trainer.checkpoint.manifest import MANIFEST, STATE, make_manifest, rank_files
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.share import Share, Snapshot
 from trainer.checkpoint.tensor_file import CODES, DTYPES, TensorFile
+from trainer.devices.device import peak_memory
+from trainer.parallel.ranks import Ranks
 
 RANK, PROCESSES, EARLIER_PROCESSES = 300, 512, 384
 LLAMA_70B = {

@@ -17,7 +17,7 @@ from benchmarks.lora import MODEL
 from benchmarks.measuring import Figures, interleaved, isolated, median, print_ratios, print_table, ratio
 from benchmarks.steps import run_ours
 from benchmarks.turns import Clock, alone
-from trainer import phases
+from trainer.process import phases
 from trainer.recipes import recipe_module
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.image import augmentation

@@ -13,10 +13,10 @@ from typing import Any
 
 import trainer
 from benchmarks.measuring import Figures, isolated, print_table
+from trainer.cli.inspection import inspect_run
 from trainer.recipes import recipe_module
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.tabular.config import TabularConfig
-from trainer.tools.inspection import inspect_run
 
 _TINY: dict[str, Any] = {
     "steps": 4,

@@ -20,7 +20,7 @@ import torch
 
 import trainer
 from benchmarks.measuring import free_port, isolated, print_table
-from trainer.backends.device import peak_memory
+from trainer.devices.device import peak_memory
 
 PROCESSES = 4
 SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 20, "num_attention_heads": 16}

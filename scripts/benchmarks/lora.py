@@ -12,9 +12,9 @@ from benchmarks.measuring import Figures, interleaved, isolated, print_ratios
 from benchmarks.peers import DEVICE, Work, trainer_arguments
 from benchmarks.steps import run_ours
 from benchmarks.turns import Clock, alone
-from trainer.backends.cpu import keep_freed_memory
 from trainer.data.indexed import IndexedOrder
 from trainer.data.opening import open_data
+from trainer.devices.cpu import keep_freed_memory
 from trainer.recipes import recipe_module
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import Example

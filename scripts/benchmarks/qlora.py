@@ -10,7 +10,7 @@ import torch
 from benchmarks.lora import MODEL, ours_alone
 from benchmarks.measuring import isolated, print_table
 from benchmarks.peers import DEVICE
-from trainer.backends.cpu import is_native
+from trainer.devices.cpu import is_native
 from trainer.recipes.finetune.config import FinetuneConfig
 
 _WAYS: dict[str, dict[str, Any]] = {

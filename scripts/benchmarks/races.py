@@ -16,11 +16,11 @@ from benchmarks.peers import DEVICE
 from benchmarks.processes import SCRIPTS, recipe
 from benchmarks.steps import TURNS_A_ROUND, run_ours
 from benchmarks.turns import Clock, Contender, alone, taking_turns
-from trainer.backends.device import device_name, free_memory
-from trainer.models.gpt import GPT
+from trainer.devices.device import device_name, free_memory
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.gpt import GPT
 from trainer.report.flops import peak_rate
 
 IS_REHEARSAL = DEVICE.type == "cpu"

@@ -17,9 +17,9 @@ from benchmarks import tuned, workloads
 from benchmarks.measuring import Figures, interleaved, isolated, median, print_ratios, print_table, ratio, spread
 from benchmarks.peers import DEVICE, PEERS, Work
 from benchmarks.turns import Clock, Contender, taking_turns
-from trainer.backends import cpu_linear
-from trainer.backends.cpu import keep_freed_memory, usable_cores
 from trainer.data.batches import Batches
+from trainer.devices import cpu_linear
+from trainer.devices.cpu import keep_freed_memory, usable_cores
 from trainer.recipes import recipe_module
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.lm.config import LMConfig

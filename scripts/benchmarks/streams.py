@@ -24,10 +24,10 @@ from torch.utils.data import DataLoader
 
 import trainer
 from benchmarks.measuring import Figures, Isolated, interleaved, isolated, median, print_table, ratio, spread
-from trainer.backends.device import peak_memory
-from trainer.backends.ranks import Ranks
 from trainer.data.batches import Batches
 from trainer.data.opening import fingerprints, open_data
+from trainer.devices.device import peak_memory
+from trainer.parallel.ranks import Ranks
 
 ROW_BYTES, SHARD_ROWS, BATCH, CPU = 500, 100_000, 96, torch.device("cpu")
 Pipeline = Callable[[], Any]

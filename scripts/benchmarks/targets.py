@@ -10,7 +10,7 @@ from benchmarks import lora, steps, tables, tuned
 from benchmarks.measuring import Figures, isolated, median, print_table, ratio, spread
 from benchmarks.peers import DEVICE
 from benchmarks.processes import recipe, tuned_loop
-from trainer.backends.cpu import is_native
+from trainer.devices.cpu import is_native
 
 Row = tuple[str, str]
 # Ours and the tuned loop's: budgets that just reach 85% on CIFAR-10, and a loss of 1.88 on Shakespeare.

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from benchmarks.peers import DEVICE
 from benchmarks.workloads import GPT2Style, characters, mean_loss
-from trainer.backends.blocks import repeated_blocks
-from trainer.backends.muon import FastMuon
-from trainer.models.resnet import ResNet
+from trainer.parallel.blocks import repeated_blocks
+from trainer.recipes.image.resnet import ResNet
+from trainer.training.muon import FastMuon
 
 Batch = tuple[Tensor, Tensor]
 # glibc would else hand large blocks back after each step, and fault them in again.

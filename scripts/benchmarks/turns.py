@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.measuring import Figures, Isolated, interleaved
 from benchmarks.peers import DEVICE
-from trainer.backends.device import peak_memory
+from trainer.devices.device import peak_memory
 
 
 class _Done(BaseException):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks.peers import Work
-from trainer.models.gpt import GPT
-from trainer.models.mlp import MLPBlock
-from trainer.models.resnet import ResNet
+from trainer.recipes.image.resnet import ResNet
+from trainer.recipes.lm.gpt import GPT
+from trainer.recipes.tabular.mlp import MLPBlock
 
 CONTEXT = 64
 

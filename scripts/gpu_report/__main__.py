@@ -19,7 +19,7 @@ import torch
 
 from gpu_report.parts import PARTS
 from gpu_report.running import ROOT, Session, table
-from trainer.backends.device import default_device, device_name
+from trainer.devices.device import default_device, device_name
 
 LIBRARIES = ("torch", "accelerate", "datasets", "transformers", "peft", "deepspeed", "lightning", "triton")
 

@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 
 from gpu_report import stand_ins
 from gpu_report.running import ROOT, Session, table
-from trainer.backends.device import default_device
 from trainer.checkpoint.manifest import list_checkpoints
+from trainer.devices.device import default_device
 from trainer.report.metrics import latest, read_metrics
 
 IS_REHEARSAL = default_device().type == "cpu"

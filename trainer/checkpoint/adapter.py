@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint import disk
-from trainer.checkpoint.places import Place
 from trainer.checkpoint.tensor_file import TensorFile, write_checked_tensors
+from trainer.storage import disk
+from trainer.storage.locations import Place
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"

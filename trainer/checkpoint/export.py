@@ -9,16 +9,18 @@ from urllib.parse import quote, unquote
 
 from torch import Tensor
 
-from trainer.backends.stored import Stored, whole
-from trainer.checkpoint import disk, gpt_neox, tree
+from trainer.checkpoint import tree
 from trainer.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, write_adapter
 from trainer.checkpoint.inventory import MODEL_REMEDY, SUMMARY, Flaw, inventory_of
 from trainer.checkpoint.manifest import FORMAT, STATE
-from trainer.checkpoint.places import Place
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.tensor_file import TensorFile, write_checked_tensors
 from trainer.errors import InputError, number_from_env
+from trainer.lazy.stored import Stored, whole
 from trainer.messages import warn
+from trainer.recipes.lm import gpt_neox
+from trainer.storage import disk
+from trainer.storage.locations import Place
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

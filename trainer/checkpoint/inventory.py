@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from trainer.checkpoint.disk import read_json
 from trainer.checkpoint.manifest import describe_file
-from trainer.checkpoint.places import Place
+from trainer.storage.disk import read_json
+from trainer.storage.locations import Place
 
 SUMMARY = "training.json"
 CHECKSUMS = "xxh3_64"

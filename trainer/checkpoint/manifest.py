@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.disk import read_json, remove_folder
-from trainer.checkpoint.lease import LEASES
-from trainer.checkpoint.places import Place, RemotePath
 from trainer.errors import InputError
+from trainer.storage.disk import read_json, remove_folder
+from trainer.storage.lease import LEASES
+from trainer.storage.locations import Place, RemotePath
 
 FORMAT = 2
 MANIFEST = "manifest.json"

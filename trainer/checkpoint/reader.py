@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.backends.piece import Piece
-from trainer.backends.stored import Stored
 from trainer.checkpoint import tree
-from trainer.checkpoint.disk import read_json
 from trainer.checkpoint.index import Layout, index_of, parts_within
 from trainer.checkpoint.manifest import MANIFEST, STATE, rank_files
-from trainer.checkpoint.places import Place
 from trainer.checkpoint.tensor_file import CODES, DTYPES, TensorFile
 from trainer.errors import InputError
+from trainer.lazy.stored import Stored
+from trainer.parallel.piece import Piece
+from trainer.storage.disk import read_json
+from trainer.storage.locations import Place
 
 _MOST_OPEN_FILES = 128
 

@@ -9,10 +9,10 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from trainer.backends.piece import Piece
 from trainer.checkpoint.index import Layout
 from trainer.checkpoint.manifest import STATE, rank_files
 from trainer.checkpoint.tensor_file import CODES
+from trainer.parallel.piece import Piece
 
 
 @dataclass

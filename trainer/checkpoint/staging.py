@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trainer.backends.device import pins_memory
+from trainer.devices.device import pins_memory
 
 _ALIGNMENT, _LEAST_FILL = 64, 0.95
 

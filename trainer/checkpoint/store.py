@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.backends.ranks import Ranks
-from trainer.checkpoint import disk
 from trainer.checkpoint.manifest import MANIFEST, clear_half_uploads, find_damage, list_checkpoints, remove_checkpoint
-from trainer.checkpoint.places import Place
 from trainer.errors import InputError
 from trainer.messages import warn
-from trainer.shared_disk import look_afresh
+from trainer.parallel.ranks import Ranks
+from trainer.storage import disk
+from trainer.storage.locations import Place
+from trainer.storage.shared_disk import look_afresh
 
 DAMAGED = "damaged-"
 
 
 @dataclass
-class Delivery:
+class PendingCheckpoint:
     """A checkpoint on its way."""
 
     name: str
@@ -44,11 +44,11 @@ class Store:
             folder.mkdir(exist_ok=True)
         return draft
 
-    def publish(self, delivery: Delivery, manifest: dict[str, Any], ranks: Ranks) -> None:
+    def publish(self, delivery: PendingCheckpoint, manifest: dict[str, Any], ranks: Ranks) -> None:
         """Every process calls this once all drafts are complete. Only the main one has the whole manifest."""
         ranks.on_main(lambda: self._rename(delivery, manifest))
 
-    def _rename(self, delivery: Delivery, manifest: dict[str, Any]) -> None:
+    def _rename(self, delivery: PendingCheckpoint, manifest: dict[str, Any]) -> None:
         folder = self.root / delivery.name
         disk.write_json(disk.scratch_for(folder) / MANIFEST, manifest)
         if folder.exists():

@@ -19,11 +19,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from trainer import progress
-from trainer.backends.stored import CHUNK_BYTES, Stored, bytes_of
 from trainer.checkpoint.inventory import CHECKSUMS, LONGEST_HEADER, MODEL_REMEDY
-from trainer.checkpoint.places import Place
 from trainer.errors import InputError
+from trainer.lazy.stored import CHUNK_BYTES, Stored, bytes_of
+from trainer.process import progress
+from trainer.storage.locations import Place
 
 _CODES = {
     "bool": "BOOL",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.backends.device import default_device
+from trainer.devices.device import default_device
 from trainer.errors import InputError
 
 _UNSTORABLE = (torch.complex32, torch.complex128)

@@ -17,19 +17,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer import progress
-from trainer.backends.ranks import Ranks
-from trainer.checkpoint.lease import Lease
 from trainer.checkpoint.manifest import MANIFEST
-from trainer.checkpoint.places import RemotePath
-from trainer.checkpoint.store import Delivery, Store
+from trainer.checkpoint.store import PendingCheckpoint, Store
 from trainer.errors import TrainerError
 from trainer.messages import say, warn
+from trainer.parallel.ranks import Ranks
+from trainer.process import progress
+from trainer.storage.lease import Lease
+from trainer.storage.locations import RemotePath
 
 
 @dataclass
 class _Upload:
-    delivery: Delivery
+    delivery: PendingCheckpoint
     manifest: dict[str, Any]
     is_settled: bool = False
     """The main process has decided whether it is uploaded."""
@@ -59,7 +59,7 @@ class Uploads(Store):
             folder.mkdir(exist_ok=True)
         return self.drafts / name
 
-    def publish(self, delivery: Delivery, manifest: dict[str, Any], ranks: Ranks) -> None:
+    def publish(self, delivery: PendingCheckpoint, manifest: dict[str, Any], ranks: Ranks) -> None:
         for name in ranks.on_main(lambda: self._drop_outdated_by(delivery)):
             self.discard(name)
         with self._changed:
@@ -67,7 +67,7 @@ class Uploads(Store):
             self._newest = delivery.name
         self._turns.put(upload)
 
-    def _drop_outdated_by(self, newest: Delivery) -> list[str]:
+    def _drop_outdated_by(self, newest: PendingCheckpoint) -> list[str]:
         with self._changed:
             unsettled = [upload for upload in reversed(self._waiting) if not upload.is_settled]
             dropped = [upload for upload in unsettled[newest.keep - 1 :] if upload.delivery.name != newest.best]

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.backends.ranks import Ranks
-from trainer.backends.stored import bytes_of
-from trainer.checkpoint import disk
 from trainer.checkpoint.index import Index, Layout, index_of
 from trainer.checkpoint.manifest import describe_file, make_manifest, rank_files
 from trainer.checkpoint.share import Share, Snapshot
 from trainer.checkpoint.staging import Staging
-from trainer.checkpoint.store import Delivery, Store
+from trainer.checkpoint.store import PendingCheckpoint, Store
 from trainer.checkpoint.tensor_file import in_file_order, write_tensors
 from trainer.errors import TrainerError
-from trainer.progress import A_CHECKPOINT, waiting_for
+from trainer.lazy.stored import bytes_of
+from trainer.parallel.ranks import Ranks
+from trainer.process.progress import A_CHECKPOINT, waiting_for
+from trainer.storage import disk
 
 
 class Writer:
@@ -35,7 +35,7 @@ class Writer:
         self._error: BaseException | None = None
         self._abandoned = False
 
-    def start(self, snapshot: Snapshot, delivery: Delivery) -> None:
+    def start(self, snapshot: Snapshot, delivery: PendingCheckpoint) -> None:
         """Copy the state and return."""
         self._finish_writing()
         share = self._share(snapshot)
@@ -43,7 +43,7 @@ class Writer:
         share.tensors = self._staging.tensors
         self._in_background(partial(self._write, share, delivery))
 
-    def write(self, snapshot: Snapshot, delivery: Delivery) -> None:
+    def write(self, snapshot: Snapshot, delivery: PendingCheckpoint) -> None:
         """Return when the checkpoint exists. It is written from the live state, which takes no second copy."""
         self._finish_writing()
         with waiting_for(A_CHECKPOINT):
@@ -108,7 +108,7 @@ class Writer:
     def _share(self, snapshot: Snapshot) -> Share:
         return Share.of(snapshot, self._ranks.rank, self._ranks.size)
 
-    def _write(self, share: Share, delivery: Delivery) -> None:
+    def _write(self, share: Share, delivery: PendingCheckpoint) -> None:
         ranks = self._ranks
         try:
             written = ranks.each(partial(self._write_files, share, delivery.name))

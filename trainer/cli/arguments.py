@@ -13,7 +13,7 @@ from trainer.cli.help import Flag, field_docs, help_text
 from trainer.config import SHAPE, Config, flag, former_defaults, marked, require_local
 from trainer.errors import InputError, suggestion
 from trainer.messages import say
-from trainer.recipes.saved import read_recipe
+from trainer.predict.recipe_file import read_recipe
 from trainer.run.folder import RunFolder
 
 C = TypeVar("C", bound=Config)

@@ -57,8 +57,8 @@ def evaluate(
         max_tokens: The most tokens to generate for an answer.
         batch_size: Answers that are generated at once.
     """
+    from trainer.cli.output import print_json, print_scores
     from trainer.predict.trained import load
-    from trainer.tools.output import print_json, print_scores
 
     with to_stderr():
         scores = load(run, checkpoint).evaluate(
@@ -104,8 +104,8 @@ def predict(
     """
     if not inputs:
         raise InputError("there is nothing to predict. Give images, tables or prompts after the run folder")
+    from trainer.cli.output import print_predictions
     from trainer.predict.trained import load
-    from trainer.tools.output import print_predictions
 
     with to_stderr():
         trained = load(run, checkpoint)
@@ -161,8 +161,8 @@ def inspect(runs: Positional[list[Path]], as_json: Json = False) -> None:
         runs: Run folders, or their URLs.
         as_json: Print JSON.
     """
-    from trainer.tools.inspection import inspect_run, print_runs
-    from trainer.tools.output import print_json
+    from trainer.cli.inspection import inspect_run, print_runs
+    from trainer.cli.output import print_json
 
     if not runs:
         raise InputError("give one or more run folders")
@@ -176,7 +176,7 @@ def new(folder: Positional[Path]) -> None:
     Args:
         folder: Where to write it.
     """
-    from trainer.tools.new import write_project
+    from trainer.cli.new import write_project
 
     write_project(folder)
 

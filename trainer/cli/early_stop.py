@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.errors import Stopped
 from trainer.messages import write_line
-from trainer.signals import Interrupted, Listener, name_of
+from trainer.process.signals import Interrupted, Listener, name_of
 
 _EXIT_SECONDS = 2
 

@@ -23,8 +23,8 @@ def main(build: Build, config: type[Config] | Config = Config, loop: Loop | None
 
 def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> None:
     from trainer.loop import train
+    from trainer.process.stopping import StoppedAtTheEnd
     from trainer.run.known_loop import is_the_shipped_loop
-    from trainer.run.stopping import StoppedAtTheEnd
 
     loop = loop or train
     if not (mode.check or mode.profile or mode.replay is not None):
@@ -33,22 +33,22 @@ def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> N
             loop(build, config)
         return
     if "RANK" in os.environ:
-        from trainer.backends.launcher import leave_the_others
+        from trainer.process.launcher import leave_the_others
 
         if os.environ["RANK"] != "0":
             return
         leave_the_others()
         say("this runs in one process, whatever the launch")
     if mode.replay is not None:
-        from trainer.tools.replay import replay
+        from trainer.cli.replay import replay
 
         replay(build, config, mode.replay)
     elif mode.profile:
-        from trainer.tools.profile import profile
+        from trainer.cli.profile import profile
 
         profile(build, config, loop)
     else:
-        from trainer.tools.checks import check
+        from trainer.cli.checks import check
 
         check(build, config, loop)
 

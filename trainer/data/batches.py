@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.data.examples import Job, Loaded, SeededTransform, make_examples
 from trainer.data.fingerprint import digest
@@ -21,6 +20,7 @@ from trainer.data.readers import Readers
 from trainer.data.records import SKIPPED, Tally
 from trainer.data.workers import Workers, worker_count
 from trainer.messages import say
+from trainer.parallel.ranks import Ranks
 from trainer.seeding import derive, seed_globals
 from trainer.task import Task
 

@@ -1,12 +1,12 @@
 """What a run says about its data at the start."""
 
 from trainer.config import Config
-from trainer.data.format_1 import Release1Stream
 from trainer.data.indexed import Rows
 from trainer.data.lane_order import lane_count
 from trainer.data.mixture import Mixture
 from trainer.data.opening import Data, Single, singles
 from trainer.data.stream import Stream
+from trainer.formats.streams import Release1Stream
 from trainer.messages import say, tallies, warn
 
 

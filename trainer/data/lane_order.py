@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.data.lane import Cursor, Lane, Summary, first_cursor, window_of
 from trainer.data.readers import Readers
@@ -22,6 +21,7 @@ from trainer.data.sortedness import SortednessWatch
 from trainer.data.stream import Stream, Trial
 from trainer.errors import InputError
 from trainer.messages import tallies, warn
+from trainer.parallel.ranks import Ranks
 
 _SPARES = 4
 

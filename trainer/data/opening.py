@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.data import SOURCE, WEIGHTS
 from trainer.data.fingerprint import rows_fingerprint
-from trainer.data.format_1 import Release1Stream
 from trainer.data.indexed import Rows, as_rows, hold_out
 from trainer.data.mixture import Mixture
 from trainer.data.stream import Stream, own_shards
 from trainer.errors import InputError
+from trainer.formats.streams import Release1Stream
 from trainer.task import Task
 
 Single = Rows | Stream

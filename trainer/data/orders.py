@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.data.examples import Job
-from trainer.data.format_1 import Release1Order, Release1Stream
 from trainer.data.indexed import IndexedOrder, Rows
 from trainer.data.lane_order import LaneOrder
 from trainer.data.mixture import Mixture, share_out
@@ -17,6 +15,8 @@ from trainer.data.opening import Data, singles
 from trainer.data.readers import Readers
 from trainer.data.slots import Drawn, Slots
 from trainer.errors import InputError
+from trainer.formats.streams import Release1Order, Release1Stream
+from trainer.parallel.ranks import Ranks
 from trainer.seeding import derive
 from trainer.task import Task
 

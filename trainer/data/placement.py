@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from trainer.backends.device import pins_memory
+from trainer.devices.device import pins_memory
 
 Change = Callable[[Any], Any]
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from trainer import progress
 from trainer.data.lane import Cursor, Lane, Window, window_of
 from trainer.data.shipping import Shipped
 from trainer.data.stream import Shards
 from trainer.data.workers import release_signals, start_worker, starting_workers
 from trainer.errors import TrainerError
+from trainer.process import progress
 
 _EXIT_WAIT_SECONDS = 10
 Read = Callable[[int, Cursor], Window]

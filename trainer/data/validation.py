@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.data.examples import Job, make_examples
 from trainer.data.indexed import Rows
@@ -15,6 +14,7 @@ from trainer.data.opening import Single
 from trainer.data.placement import map_tensors, to_device
 from trainer.data.records import Tally
 from trainer.data.workers import Workers, worker_count
+from trainer.parallel.ranks import Ranks
 from trainer.task import Task
 
 

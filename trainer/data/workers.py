@@ -17,19 +17,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from trainer import progress
-from trainer.backends.cpu import usable_cores
-from trainer.backends.device import pins_memory
-from trainer.backends.stall_report import STACK_SIGNAL
 from trainer.config import Config
 from trainer.data.examples import Examples, Job, Loaded
 from trainer.data.mapped import require_intact_mappings
 from trainer.data.placement import map_tensors
 from trainer.data.shipping import Parcel, Shipped, obstacle
+from trainer.devices.cpu import usable_cores
+from trainer.devices.device import pins_memory
 from trainer.errors import InputError
 from trainer.messages import say
+from trainer.process import progress
+from trainer.process.signals import STOP_SIGNALS, Interrupted, on_the_main_thread
+from trainer.process.stall_report import STACK_SIGNAL
 from trainer.seeding import borrowed_globals
-from trainer.signals import STOP_SIGNALS, Interrupted, on_the_main_thread
 
 
 def worker_count(examples: Examples, data: Any, config: Config, device: torch.device) -> int:

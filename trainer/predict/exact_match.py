@@ -14,12 +14,12 @@ from trainer.data.opening import Single
 from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.messages import say, warn
+from trainer.predict.predictor import Generating
+from trainer.predict.sampling import Sampling
 from trainer.recipes.finetune.chat.layout import Layout
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import Example, Pair
 from trainer.recipes.lm.data import Documents
-from trainer.recipes.predictor import Generating
-from trainer.recipes.sampling import Sampling
 from trainer.sources.rows import text_cell
 from trainer.sources.source import Source
 

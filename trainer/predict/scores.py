@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.backends import recurrent
-from trainer.backends.ranks import Ranks
 from trainer.config import Config
 from trainer.data.opening import Single
 from trainer.data.validation import ValidationBatches
-from trainer.recipes.classes import classification_sums, confusion_counts, macro_f1
-from trainer.recipes.predictor import OnePass, Predictor
+from trainer.devices import recurrent
+from trainer.parallel.ranks import Ranks
+from trainer.predict.classes import classification_sums, confusion_counts, macro_f1
+from trainer.predict.predictor import OnePass, Predictor
 from trainer.task import Task
 from trainer.training.evaluation import evaluation_mode, score
 

@@ -10,11 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.backends import deferred
-from trainer.backends.device import default_device
-from trainer.backends.ranks import Ranks
-from trainer.backends.stored import Stored
-from trainer.checkpoint import disk
 from trainer.checkpoint.export import (
     StateDict,
     checkpoint_others,
@@ -25,25 +20,30 @@ from trainer.checkpoint.export import (
 )
 from trainer.checkpoint.inventory import MODEL_REMEDY, SUMMARY, model_flaws, read_summary
 from trainer.checkpoint.manifest import MANIFEST, RECIPE, STATE, list_checkpoints, refuse_newer
-from trainer.checkpoint.places import Place, local_copy, place
 from trainer.config import former_defaults
 from trainer.data.opening import Single, open_data, validation_fingerprint
+from trainer.devices.device import default_device
 from trainer.errors import InputError
+from trainer.lazy import deferred
+from trainer.lazy.stored import Stored
 from trainer.messages import warn
+from trainer.parallel.ranks import Ranks
 from trainer.predict.exact_match import ExactMatch, compiled, exchange_in
 from trainer.predict.export.card import summary_of
 from trainer.predict.export.writing import Exported, write_export
+from trainer.predict.predictor import PROMPTS_AT_ONCE, Generating, Predictor
+from trainer.predict.recipe_file import read_recipe
 from trainer.predict.remedies import remedies_after_training
+from trainer.predict.sampling import Sampling
 from trainer.predict.scores import scores_of
 from trainer.recipes import CONFIGS, recipe_module
-from trainer.recipes.predictor import PROMPTS_AT_ONCE, Generating, Predictor
-from trainer.recipes.sampling import Sampling
-from trainer.recipes.saved import read_recipe
 from trainer.report.metrics import best_record, read_metrics
 from trainer.run.folder import RunFolder, keeps_release_1_order, require_sound_assets
 from trainer.run.warm_start import open_checkpoint
 from trainer.sources.options import DataConfig
 from trainer.sources.splits import open_sources
+from trainer.storage import disk
+from trainer.storage.locations import Place, local_copy, place
 from trainer.task import Task
 from trainer.training.frozen import fingerprint
 from trainer.training.learner import refuse_other_names

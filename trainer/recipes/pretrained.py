@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trainer.backends import hub_kernels
+from trainer.devices import hub_kernels
 from trainer.errors import InputError, require
 
 

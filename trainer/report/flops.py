@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.backends import cpu_linear
+from trainer.devices import cpu_linear
 
 # TFLOP/s in half precision, dense and summed in fp32, from the makers' data sheets. The first match counts.
 _PEAKS = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainer.backends.piece import Piece
-from trainer.backends.ranks import Ranks
+from trainer.parallel.piece import Piece
+from trainer.parallel.ranks import Ranks
 
 BINS = 30
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint import disk
-from trainer.checkpoint.places import Place
+from trainer.storage import disk
+from trainer.storage.locations import Place
 
 METRICS = "metrics.jsonl"
 Record = dict[str, Any]

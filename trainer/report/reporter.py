@@ -16,11 +16,11 @@ from PIL.Image import Image
 from PIL.Image import open as open_image
 from torch import Tensor
 
-from trainer.backends.piece import Piece
-from trainer.backends.ranks import Ranks
 from trainer.config import Config, settings
 from trainer.errors import InputError
 from trainer.messages import warn
+from trainer.parallel.piece import Piece
+from trainer.parallel.ranks import Ranks
 from trainer.report import metrics
 from trainer.report.console import Console
 from trainer.report.histograms import Histogram, histograms_of

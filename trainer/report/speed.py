@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from accelerate import Accelerator
 
-from trainer.backends.device import device_name, peak_memory
+from trainer.devices.device import device_name, peak_memory
 from trainer.messages import warn
 from trainer.report.flops import matmul_rate, peak_rate
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from accelerate.tracking import MLflowTracker, WandBTracker
 
-from trainer import progress
-from trainer.checkpoint import disk
 from trainer.errors import Stopped, require
 from trainer.messages import warn
+from trainer.process import progress
 from trainer.report.metrics import Record, values_in
+from trainer.storage import disk
 
 TRACKERS = "trackers.json"
 _PROJECT = "accelerate-trainer"

@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from trainer.checkpoint import disk
 from trainer.checkpoint.inventory import inventory_of
 from trainer.errors import InputError
 from trainer.messages import warn
 from trainer.run.folder import RunFolder
+from trainer.storage import disk
 
 Write = Callable[[Path], None] | None
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from trainer.backends.precision import precision_of
 from trainer.config import Config
+from trainer.devices.precision import precision_of
 from trainer.speed.compiling import launcher_compiles
 
 

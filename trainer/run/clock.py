@@ -4,13 +4,13 @@ import time
 from contextlib import suppress
 from typing import Literal
 
-from trainer import phases, progress
-from trainer.backends.ranks import Ranks
-from trainer.backends.watchdog import Watched
 from trainer.config import Config
 from trainer.errors import Stopped
+from trainer.parallel.ranks import Ranks
+from trainer.process import phases, progress
+from trainer.process.stopping import BY_THE_LAUNCHER, StopRequests
+from trainer.process.watchdog import Watched
 from trainer.run.folder import RunFolder
-from trainer.run.stopping import BY_THE_LAUNCHER, StopRequests
 
 
 class Clock:

@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 
 import torch
 
-from trainer.backends.accelerator import abandon_process_group
-from trainer.backends.launcher import asked_strategy
 from trainer.config import Config
 from trainer.errors import InputError, NotDeterministic, Stopped, TrainerError
-from trainer.signals import Interrupted
+from trainer.parallel.accelerator import abandon_process_group
+from trainer.process.launcher import asked_strategy
+from trainer.process.signals import Interrupted
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _SAFE = "No checkpoint was harmed"

@@ -16,22 +16,22 @@ from trainer.checkpoint.export import (
 )
 from trainer.checkpoint.inventory import SUMMARY
 from trainer.checkpoint.manifest import folder_name
-from trainer.checkpoint.places import Place
 from trainer.checkpoint.reader import Checkpoint
 from trainer.errors import TrainerError
 from trainer.messages import say, warn
 from trainer.report.console import figures
 from trainer.report.metrics import latest, read_metrics, validation_sets
 from trainer.run.assets import mend_assets
-from trainer.run.opening import ANOTHER_PLACE_ON_A_STORE, Opened
-from trainer.shared_disk import look_afresh
+from trainer.run.opening import ANOTHER_PLACE_ON_A_STORE, OpenRun
+from trainer.storage.locations import Place
+from trainer.storage.shared_disk import look_afresh
 from trainer.task import RecipeTask, Result
 from trainer.training.best import Best
 from trainer.training.learner import Learner
 from trainer.training.learners import Learners
 
 
-def write_final_model(opened: Opened, learners: Learners, last: Place, step: int, best: Best) -> None:
+def write_final_model(opened: OpenRun, learners: Learners, last: Place, step: int, best: Best) -> None:
     """From a checkpoint on disk, so that no strategy has to gather its weights. `last` is that of this step."""
     folder, config, ranks = opened.folder, opened.setup.config, opened.ranks
     task = opened.setup.task
@@ -75,7 +75,7 @@ def write_final_model(opened: Opened, learners: Learners, last: Place, step: int
         load_final_model(opened, learners)
 
 
-def load_final_model(opened: Opened, learners: Learners, as_built: bool = False) -> Any:
+def load_final_model(opened: OpenRun, learners: Learners, as_built: bool = False) -> Any:
     """Give the models in memory the weights of `model/`, and return its summary. Those `as_built` may be others."""
     model = opened.mirror.stored.model if opened.mirror and not opened.ranks.is_main else opened.folder.model
     if isinstance(model, Path):
@@ -96,7 +96,7 @@ def load_final_model(opened: Opened, learners: Learners, as_built: bool = False)
     return _summary(opened)
 
 
-def _summary(opened: Opened) -> dict[str, Any]:
+def _summary(opened: OpenRun) -> dict[str, Any]:
     if (summary := opened.ranks.on_main(opened.folder.summary)) is None:
         raise TrainerError(
             f"{opened.folder.model / SUMMARY} is damaged or gone. Give the same command, which writes it anew"
@@ -104,7 +104,7 @@ def _summary(opened: Opened) -> dict[str, Any]:
     return summary
 
 
-def result_of(opened: Opened, step: int) -> Result:
+def result_of(opened: OpenRun, step: int) -> Result:
     folder, ranks = opened.folder, opened.ranks
     if opened.finished:
         elsewhere = ANOTHER_PLACE_ON_A_STORE if opened.mirror else "another --out"

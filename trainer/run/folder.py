@@ -10,9 +10,7 @@ from typing import Annotated, Any, TypedDict
 
 import msgspec
 
-from trainer.checkpoint import disk
 from trainer.checkpoint.inventory import Flaw, differences, model_flaws, read_summary
-from trainer.checkpoint.lease import LEASES, Lease
 from trainer.checkpoint.manifest import (
     MANIFEST,
     RECIPE,
@@ -22,12 +20,14 @@ from trainer.checkpoint.manifest import (
     refuse_newer,
     remove_checkpoint,
 )
-from trainer.checkpoint.places import Place, RemotePath, local_copy, place, remote
 from trainer.config import Config
 from trainer.errors import InputError, TrainerError
 from trainer.messages import listing, warn
 from trainer.report.metrics import read_metrics
-from trainer.shared_disk import Lock
+from trainer.storage import disk
+from trainer.storage.lease import LEASES, Lease
+from trainer.storage.locations import Place, RemotePath, local_copy, place, remote
+from trainer.storage.shared_disk import Lock
 from trainer.task import Earlier
 
 _HARMLESS = {

@@ -2,8 +2,8 @@
 
 from accelerate import Accelerator
 
-from trainer.backends.accelerator import new_accelerator
 from trainer.config import Config
+from trainer.parallel.accelerator import new_accelerator
 from trainer.run.folder import RunFolder
 from trainer.speed.determinism import reserve_cublas_workspace
 

@@ -8,15 +8,15 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from trainer.checkpoint import disk
 from trainer.checkpoint.inventory import SUMMARY
-from trainer.checkpoint.lease import LEASES, Lease
 from trainer.checkpoint.manifest import MANIFEST, find_damage, list_checkpoints, remove_checkpoint
-from trainer.checkpoint.places import RemotePath, place, remote
 from trainer.errors import InputError
 from trainer.messages import listing, say
 from trainer.report.metrics import METRICS
 from trainer.run.folder import LOCK_PATIENCE_SECONDS, RunFolder
+from trainer.storage import disk
+from trainer.storage.lease import LEASES, Lease
+from trainer.storage.locations import RemotePath, place, remote
 
 _EVENTS = "tensorboard"
 _FILES = ("config.json", METRICS, "trackers.json")

@@ -10,14 +10,12 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from trainer.backends.deferred_models import is_deferred
-from trainer.backends.launcher import read_launch, restart_count
-from trainer.backends.ranks import Ranks
-from trainer.checkpoint import disk
-from trainer.checkpoint.places import local_copy, place
 from trainer.config import Config
 from trainer.errors import InputError, Stopped, TrainerError
+from trainer.lazy.deferred_models import is_deferred
 from trainer.messages import warn
+from trainer.parallel.ranks import Ranks
+from trainer.process.launcher import read_launch, restart_count
 from trainer.report.trackers import require_trackers
 from trainer.run.assets import mend_assets
 from trainer.run.changes import allowed_changes
@@ -25,7 +23,9 @@ from trainer.run.choices import with_earlier_choices
 from trainer.run.folder import RunFolder
 from trainer.run.mirror import Mirror
 from trainer.run.warm_start import warm_start
-from trainer.shared_disk import comes_into_view
+from trainer.storage import disk
+from trainer.storage.locations import local_copy, place
+from trainer.storage.shared_disk import comes_into_view
 from trainer.task import Build, Earlier, Task
 from trainer.training.frozen import fingerprint
 from trainer.training.setup import Setup, set_up
@@ -34,7 +34,7 @@ ANOTHER_PLACE_ON_A_STORE = "another --out and another --checkpoints"
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenRun:
     """What is settled before the first step."""
 
     accelerator: Accelerator
@@ -58,7 +58,7 @@ class Opened:
 
 
 @contextmanager
-def open_run(accelerator: Accelerator, build: Build | Task, config: Config, ranks: Ranks) -> Iterator[Opened]:
+def open_run(accelerator: Accelerator, build: Build | Task, config: Config, ranks: Ranks) -> Iterator[OpenRun]:
     mirror = Mirror(config._store_url, Path(config.out)) if config._store_url else None
     folder = RunFolder(config.out, mirror.root if mirror else None)
     init_from = None if config.init_from is None else place(config.init_from)
@@ -91,7 +91,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         resumes = ranks.on_main(folder.has_progress)
         if init_from is not None and not resumes:
             warm_start(setup.task, init_from, ranks)
-        yield Opened(
+        yield OpenRun(
             accelerator=accelerator,
             ranks=ranks,
             folder=folder,

@@ -7,40 +7,40 @@ from typing import Any, Self
 from accelerate import Accelerator
 from torch import nn
 
-from trainer import phases
-from trainer.backends import same_bits
-from trainer.backends.accelerator import strategy_of
-from trainer.backends.ranks import Ranks
-from trainer.backends.watchdog import Watchdog
-from trainer.checkpoint.places import place
 from trainer.config import Config
 from trainer.data.batches import Batches
 from trainer.errors import Stopped
+from trainer.parallel import same_bits
+from trainer.parallel.accelerator import strategy_of
+from trainer.parallel.ranks import Ranks
+from trainer.process import phases
+from trainer.process.signals import Interrupted
+from trainer.process.stopping import StopRequests
+from trainer.process.watchdog import Watchdog
 from trainer.run.clock import Clock, WatchedRun
 from trainer.run.failures import clear_up
 from trainer.run.final_model import load_final_model, result_of, write_final_model
 from trainer.run.folder import RunFolder
 from trainer.run.known_loop import called_by_the_shipped_loop
-from trainer.run.logbook import Logbook
+from trainer.run.logger import RunLogger
 from trainer.run.opening import open_run
 from trainer.run.saving import Saver, open_writer
 from trainer.run.state import RunState
-from trainer.run.stopping import StopRequests
 from trainer.run.tuning import tune
 from trainer.run.validation import Validation
 from trainer.run.warm_start import warm_start_others
 from trainer.seeding import derive, seed_globals
-from trainer.signals import Interrupted
 from trainer.speed.compiling import Compiler, launcher_compiles
 from trainer.speed.determinism import chosen_kernels
+from trainer.storage.locations import place
 from trainer.task import Build, Result, Task
 from trainer.training.evaluation import Evaluator
 from trainer.training.fast_paths import FastPaths
 from trainer.training.guard import Guard
 from trainer.training.learners import Learners
-from trainer.training.ledger import Ledger
+from trainer.training.loop_checks import LoopChecks
 from trainer.training.schedulers import refuse_changed_rate
-from trainer.training.watch import Watch
+from trainer.training.step_log import StepLog
 
 
 class Run:
@@ -76,16 +76,16 @@ class Run:
             learners.models.first.uses_every_parameter = opened.setup.traits.uses_every_parameter
             self._fast_paths = FastPaths(opened.setup, learners, compiler, ranks)
             self._guard = enter(closing(Guard(learners)))
-            self._ledger = Ledger(self.config.max_bad_steps, ranks)
-            self._watch = Watch(learners, self._ledger, self.config.steps, ranks)
+            self._step_log = StepLog(self.config.max_bad_steps, ranks)
+            self._watch = LoopChecks(learners, self._step_log, self.config.steps, ranks)
             self._data = enter(closing(Batches(self.task, opened.setup.train, self.config, ranks, accelerator.device)))
             self._evaluator = enter(closing(Evaluator(opened.setup, opened.data["val"], learners, ranks)))
-            self._logbook = enter(Logbook(opened, learners, self._ledger, self._data, self._fast_paths))
-            parts = {"data": self._data, "ledger": self._ledger, "best": self._evaluator.best}
-            self._state = RunState(opened, self._clock, learners, self._logbook, parts)
+            self._logger = enter(RunLogger(opened, learners, self._step_log, self._data, self._fast_paths))
+            parts = {"data": self._data, "ledger": self._step_log, "best": self._evaluator.best}
+            self._state = RunState(opened, self._clock, learners, self._logger, parts)
             writer = enter(open_writer(opened))
             self._saver = enter(Saver(opened, self._clock, self._state, self._evaluator.best, self._watch, writer))
-            self._validation = Validation(self._evaluator, self._clock, self._ledger, self._logbook, self._saver)
+            self._validation = Validation(self._evaluator, self._clock, self._step_log, self._logger, self._saver)
         except BaseException as error:
             self._clear_up(config, error)
             raise
@@ -123,7 +123,7 @@ class Run:
         self._learners.attach(model, optimizer, named)
         self._cleanup.callback(self._fast_paths.close)
         choices = {} if opened.finished else tune(opened, self._learners, self._fast_paths, self._data)
-        self._logbook.announce()
+        self._logger.announce()
         if opened.finished:
             clock.step = load_final_model(opened, self._learners, as_built=True)["run_step"]
             return clock.step
@@ -134,7 +134,7 @@ class Run:
         self._learners.start_averages(checkpoint)
         self._watch.start()
         self._require_no_stop()
-        self._logbook.begin(checkpoint, choices)
+        self._logger.begin(checkpoint, choices)
         self._require_no_stop()
         clock.start(shipped_loop=called_by_the_shipped_loop())
         return clock.step
@@ -170,7 +170,7 @@ class Run:
         if self._clock.steps_since_start == 1 and self._clock.place == "after a step":
             self._watch.after_the_first_step(self._clock.shipped_loop)
         if self._saver.is_asked:
-            with self._logbook.speed.paused():
+            with self._logger.speed.paused():
                 self._saver.between_steps()
 
     @property
@@ -220,7 +220,7 @@ class Run:
         self._watch.before_the_step()
         if self.config.same_bits:  # or what is drawn next would follow each process's last micro-batch
             seed_globals(derive(self.config.seed, "guard", self._clock.step, self._guard.calls), self._device)
-        self._logbook.log_histograms(self._clock.step + 1)
+        self._logger.log_histograms(self._clock.step + 1)
         return self._guard.judge(grad_norm, optimizer)
 
     def advance(self, count: int) -> int:
@@ -228,9 +228,9 @@ class Run:
         phases.enter("other")
         entry = self._guard.end_step(self._clock.step + 1, count)
         step = self._clock.tick()
-        self._ledger.add(entry)
+        self._step_log.add(entry)
         self._learners.end_step(step)
-        self._logbook.end_step(step, count)
+        self._logger.end_step(step, count)
         if self._clock.steps_since_start == 1:
             self._evaluator.expect_monitor_among(entry.names())
         self._saver.end_step()
@@ -251,7 +251,7 @@ class Run:
 
     def log(self, step: int, values: Mapping[str, Any] | None = None) -> None:
         """Log the means since the last call, and `values` by tag: numbers, texts, images, figures and tensors."""
-        self._logbook.log_means(step, values or {})
+        self._logger.log_means(step, values or {})
 
     def evaluate(self, step: int) -> dict[str, float]:
         """Score the validation data, log the figures, and return them by tag."""
@@ -262,7 +262,7 @@ class Run:
     def save(self, step: int) -> None:
         """Ask for a checkpoint of this step. It also holds whatever the loop does up to its next `continues`."""
         if not self._opened.finished:
-            with self._logbook.speed.paused():
+            with self._logger.speed.paused():
                 self._saver.request()
 
     def finish(self, step: int) -> Result:
@@ -271,6 +271,6 @@ class Run:
             load_final_model(self._opened, self._learners)
         else:
             with self._saver.final_state() as last:
-                self._logbook.end()
+                self._logger.end()
                 write_final_model(self._opened, self._learners, last, step, self._evaluator.best)
         return result_of(self._opened, step)

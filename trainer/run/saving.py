@@ -8,24 +8,25 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Self
 
-from trainer.backends.ranks import Ranks
-from trainer.checkpoint import disk, store
+from trainer.checkpoint import store
 from trainer.checkpoint.manifest import folder_name, remove_checkpoint
-from trainer.checkpoint.places import Place
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.uploads import Uploads
 from trainer.checkpoint.writer import Writer
 from trainer.config import Config
 from trainer.errors import InputError, Stopped
 from trainer.messages import warn
+from trainer.parallel.ranks import Ranks
+from trainer.process.signals import Interrupted
 from trainer.report.metrics import METRICS
 from trainer.run.clock import Clock
 from trainer.run.folder import RunFolder
-from trainer.run.opening import Opened
+from trainer.run.opening import OpenRun
 from trainer.run.state import RunState
-from trainer.signals import Interrupted
+from trainer.storage import disk
+from trainer.storage.locations import Place
 from trainer.training.best import Best
-from trainer.training.watch import Watch
+from trainer.training.loop_checks import LoopChecks
 
 
 def checkpoint_to_resume(folder: RunFolder, config: Config, length_flag: str, ranks: Ranks) -> Checkpoint | None:
@@ -44,7 +45,7 @@ def checkpoint_to_resume(folder: RunFolder, config: Config, length_flag: str, ra
 
 
 @contextmanager
-def open_writer(opened: Opened) -> Iterator[Writer]:
+def open_writer(opened: OpenRun) -> Iterator[Writer]:
     """Each of its threads gets a channel of its own."""
     with ExitStack() as stack:
         destination = store.Store(opened.folder.checkpoints)
@@ -57,7 +58,9 @@ def open_writer(opened: Opened) -> Iterator[Writer]:
 
 
 class Saver:
-    def __init__(self, opened: Opened, clock: Clock, state: RunState, best: Best, watch: Watch, writer: Writer) -> None:
+    def __init__(
+        self, opened: OpenRun, clock: Clock, state: RunState, best: Best, watch: LoopChecks, writer: Writer
+    ) -> None:
         self._folder, self._config, self._ranks = opened.folder, opened.setup.config, opened.ranks
         self._clock, self._state, self._best, self._watch = clock, state, best, watch
         self._writer, self._mirror, self._length_flag = writer, opened.mirror, opened.length_flag
@@ -112,7 +115,7 @@ class Saver:
         """Without `background_save`, the files are there when `run.save` returns."""
         step = self._clock.step
         self._ranks.on_main(lambda: self._folder.mark_provisional(step))
-        self._writer.write(self._state.snapshot(), store.Delivery(folder_name(step)))
+        self._writer.write(self._state.snapshot(), store.PendingCheckpoint(folder_name(step)))
         self._provisional = True
 
     def between_steps(self, wait: bool = False) -> None:
@@ -139,7 +142,7 @@ class Saver:
     def _is_unchanged(self) -> bool:
         return self._ranks.everywhere(self._writer.holds(self._state.snapshot()))
 
-    def _delivery(self) -> store.Delivery:
+    def _delivery(self) -> store.PendingCheckpoint:
         folder, mirror, step, best_step = self._folder, self._mirror, self._clock.step, self._best.step
 
         def confirm() -> None:
@@ -156,7 +159,7 @@ class Saver:
                 self._saves_before_pruning = store.prune(folder.checkpoints, self._config.keep, best_step)
 
         best = None if best_step is None else folder_name(best_step)
-        return store.Delivery(folder_name(step), confirm, best, self._config.keep)
+        return store.PendingCheckpoint(folder_name(step), confirm, best, self._config.keep)
 
     @contextmanager
     def final_state(self) -> Iterator[Place]:
@@ -168,6 +171,6 @@ class Saver:
             yield last
             return
         scratch = disk.scratch_for(self._folder.checkpoints / "final")
-        self._writer.write(self._state.snapshot(), store.Delivery(scratch.name))
+        self._writer.write(self._state.snapshot(), store.PendingCheckpoint(scratch.name))
         yield scratch
         self._ranks.on_main(lambda: remove_checkpoint(scratch))

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.backends.piece import Piece
 from trainer.checkpoint import tree
 from trainer.checkpoint.manifest import FORMAT
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.share import Snapshot
 from trainer.config import settings
 from trainer.errors import InputError
-from trainer.run import format_1
+from trainer.formats import checkpoints
+from trainer.parallel.piece import Piece
 from trainer.run.clock import Clock
-from trainer.run.logbook import Logbook
-from trainer.run.opening import Opened
+from trainer.run.logger import RunLogger
+from trainer.run.opening import OpenRun
 from trainer.seeding import global_state, set_global_state
 from trainer.training.learner import Learner, refuse_other_names
 from trainer.training.learners import Learners
@@ -24,10 +24,10 @@ from trainer.training.schedulers import is_scheduler, saved_state
 
 class RunState:
     def __init__(
-        self, opened: Opened, clock: Clock, learners: Learners, logbook: Logbook, parts: dict[str, Any]
+        self, opened: OpenRun, clock: Clock, learners: Learners, logger: RunLogger, parts: dict[str, Any]
     ) -> None:
         """`parts` are the run's own objects with a state_dict."""
-        self._opened, self._clock, self._learners, self._logbook, self._parts = opened, clock, learners, logbook, parts
+        self._opened, self._clock, self._learners, self._logger, self._parts = opened, clock, learners, logger, parts
         self._switches: list[tuple[Learner, dict[str, Any]]] = []
         self._generators: dict[str, Any] | None = None
 
@@ -39,8 +39,8 @@ class RunState:
             "format": FORMAT,
             "step": clock.step,
             "evaluation_owed": clock.evaluation_owed,
-            "lines_of_this_step": self._logbook.lines_of(clock.step),
-            "lines_before": self._logbook.lines_before(clock.step),
+            "lines_of_this_step": self._logger.lines_of(clock.step),
+            "lines_before": self._logger.lines_before(clock.step),
             "settings": settings(self._opened.setup.config),
             "scaler": learners.first.backend.scaler_state(),
             "learners": {},
@@ -77,7 +77,7 @@ class RunState:
     def load(self, checkpoint: Checkpoint) -> None:
         learners, state = self._learners, checkpoint.state
         if state["format"] == 1:
-            format_1.migrate(checkpoint, learners)
+            checkpoints.migrate(checkpoint, learners)
         else:
             theirs = [*state["learners"], *state["optimizers"], *state["extras"]]
             ours = [member.name for member in (*learners.all[1:], *self._saved_optimizers()[1:])]

@@ -4,14 +4,14 @@ from typing import Any
 
 from trainer.data.batches import Batches
 from trainer.messages import say
-from trainer.run.opening import Opened
+from trainer.run.opening import OpenRun
 from trainer.training.fast_paths import COMPILING, FastPaths
 from trainer.training.fitting import fitting_size, largest_part
 from trainer.training.learners import Learners
 from trainer.training.trial import Trial
 
 
-def tune(opened: Opened, learners: Learners, fast_paths: FastPaths, batches: Batches) -> dict[str, Any]:
+def tune(opened: OpenRun, learners: Learners, fast_paths: FastPaths, batches: Batches) -> dict[str, Any]:
     """Returns the choices, for the run's record. Those that were made for another kind of device do not count."""
     record, backend, config = opened.record, learners.first.backend, opened.setup.config
     launch, device, share = record.get("launch", {}), opened.accelerator.device, config.batch_size // opened.ranks.size
@@ -40,7 +40,7 @@ def tune(opened: Opened, learners: Learners, fast_paths: FastPaths, batches: Bat
     return {"fast_paths": fast_paths.chosen} | ({"micro_batch_size": size} if size < share else {})
 
 
-def _split(opened: Opened, batches: Batches, size: int) -> None:
+def _split(opened: OpenRun, batches: Batches, size: int) -> None:
     """In place, since the loop holds the config already."""
     config = opened.setup.config
     config.micro_batch_size, config.grad_accum = size, config.batch_size // (size * opened.ranks.size)

@@ -6,27 +6,27 @@ from contextlib import contextmanager, suppress
 from trainer.errors import InputError, TrainerError
 from trainer.messages import say
 from trainer.run.clock import Clock
-from trainer.run.logbook import Logbook
+from trainer.run.logger import RunLogger
 from trainer.run.saving import Saver
 from trainer.training.evaluation import Evaluator
-from trainer.training.ledger import Ledger
+from trainer.training.step_log import StepLog
 
 
 class Validation:
-    def __init__(self, evaluator: Evaluator, clock: Clock, ledger: Ledger, logbook: Logbook, saver: Saver) -> None:
-        self._evaluator, self._clock, self._ledger, self._logbook, self._saver = (
+    def __init__(self, evaluator: Evaluator, clock: Clock, ledger: StepLog, logger: RunLogger, saver: Saver) -> None:
+        self._evaluator, self._clock, self._step_log, self._logger, self._saver = (
             evaluator,
             clock,
             ledger,
-            logbook,
+            logger,
             saver,
         )
 
     def evaluate(self, step: int, may_be_put_off: bool) -> dict[str, float]:
         clock = self._clock
         may_be_put_off = clock.holds_everywhere(may_be_put_off)
-        self._ledger.settle()
-        with self._logbook.speed.paused(), self._saving_if_it_fails(may_be_put_off):
+        self._step_log.settle()
+        with self._logger.speed.paused(), self._saving_if_it_fails(may_be_put_off):
             result = self._evaluator.evaluate(clock.agree_on_stop if may_be_put_off else lambda: False)
         clock.agree_on_stop()
         if result is None:
@@ -36,7 +36,7 @@ class Validation:
         if step != self._evaluator.best.last_evaluated and (clock.place != "before the loop" or clock.step == 0):
             self._require_the_monitor(result.scores, may_be_put_off)
             clock.evaluation_owed = False
-            self._logbook.log(step, {**result.scores, **result.previews})
+            self._logger.log(step, {**result.scores, **result.previews})
             clock.wants_save |= self._evaluator.best.update(step, result.scores)
         return result.scores
 

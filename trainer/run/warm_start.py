@@ -3,10 +3,6 @@
 import torch
 from torch import nn
 
-from trainer.backends import deferred
-from trainer.backends.naming import state_dict_names
-from trainer.backends.ranks import Ranks
-from trainer.backends.stored import Stored, whole
 from trainer.checkpoint.export import (
     StateDict,
     checkpoint_others,
@@ -18,12 +14,16 @@ from trainer.checkpoint.export import (
 )
 from trainer.checkpoint.inventory import SUMMARY, Flaw, model_flaws
 from trainer.checkpoint.manifest import MANIFEST, list_checkpoints
-from trainer.checkpoint.places import Place, place
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.store import shared_damage
 from trainer.errors import InputError
+from trainer.lazy import deferred
+from trainer.lazy.stored import Stored, whole
 from trainer.messages import say
+from trainer.parallel.naming import state_dict_names
+from trainer.parallel.ranks import Ranks
 from trainer.run.folder import RunFolder
+from trainer.storage.locations import Place, place
 from trainer.task import RecipeTask, Task
 from trainer.training.learner import refuse_other_names
 from trainer.training.learners import Learners

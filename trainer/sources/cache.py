@@ -10,11 +10,12 @@ from typing import Any
 
 import xxhash
 
-from trainer import __version__, progress
-from trainer.checkpoint import disk
+from trainer import __version__
 from trainer.errors import TrainerError
 from trainer.messages import warn
-from trainer.shared_disk import Lock, look_afresh
+from trainer.process import progress
+from trainer.storage import disk
+from trainer.storage.shared_disk import Lock, look_afresh
 
 _LAYOUT, _DIGESTS = 2, "digests.json"
 

@@ -7,10 +7,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from trainer.checkpoint.disk import read_json
 from trainer.errors import InputError, suggestion
 from trainer.messages import listing, say
 from trainer.sources.files import File, format_of
+from trainer.storage.disk import read_json
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

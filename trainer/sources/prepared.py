@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from trainer.checkpoint import disk
 from trainer.data.fingerprint import size_of
 from trainer.data.indexed import Rows
 from trainer.data.mapped import watch_mapping
 from trainer.data.records import Tally
 from trainer.sources.cache import cached
+from trainer.storage import disk
 
 T = TypeVar("T")
 _GROUP_BYTES = 8 << 20

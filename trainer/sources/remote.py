@@ -14,10 +14,10 @@ import aiohttp
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from trainer import progress
 from trainer.data.fingerprint import digest
 from trainer.errors import DataChanged, InputError, TrainerError
 from trainer.messages import warn
+from trainer.process import progress
 
 T = TypeVar("T")
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)

@@ -11,9 +11,9 @@ from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import nn
 
-from trainer.backends.blocks import inside_recomputing, repeated_blocks
-from trainer.backends.private import replaced, with_known_graphs_only, without_duck_shapes, without_size_thresholds
 from trainer.messages import say
+from trainer.parallel.blocks import inside_recomputing, repeated_blocks
+from trainer.private.tensors import replaced, with_known_graphs_only, without_duck_shapes, without_size_thresholds
 from trainer.speed.head import compiled_chunks
 
 # Up to this many blocks, one graph of the whole model starts about as soon, and is faster.

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 import torch.utils.deterministic
 
-from trainer.backends.private import scoped_library, setting
 from trainer.config import Config
 from trainer.messages import warn
+from trainer.private.tensors import scoped_library, setting
 
 _NO_KERNEL = r"(.*?) (does not have a deterministic implementation|defaults to a non-deterministic algorithm)"
 _ATTENTION_GRADIENTS = [

@@ -1,7 +1,7 @@
 """Whether compiling and CUDA graphs would repay. It goes by a run's size on a nominal GPU, and never by a clock."""
 
-from trainer.backends.device import default_device
 from trainer.config import Config
+from trainer.devices.device import default_device
 from trainer.task import RecipeTask, Task
 
 _FLOPS_A_SECOND = 1e14

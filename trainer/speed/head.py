@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.backends import cpu_linear
-from trainer.backends.private import without_view_tracking
+from trainer.devices import cpu_linear
 from trainer.errors import InputError
+from trainer.private.tensors import without_view_tracking
 
 IGNORED = -100
 # The logits of so few classes are no larger than a block's activations.

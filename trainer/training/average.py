@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from trainer.backends.piece import Piece
-from trainer.backends.replicated import Backend
+from trainer.parallel.piece import Piece
+from trainer.parallel.strategy import Backend
 
 
 class WeightAverage:

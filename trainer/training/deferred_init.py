@@ -16,11 +16,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from trainer.backends import deepspeed, deferred, recording
-from trainer.backends.launcher import asked_strategy
-from trainer.backends.private import outside_dispatch_modes, replaced
-from trainer.backends.stored import Stored
 from trainer.checkpoint.tensor_file import CODES, TensorFile
+from trainer.lazy import deferred, recording
+from trainer.lazy.stored import Stored
+from trainer.parallel import deepspeed
+from trainer.private.tensors import outside_dispatch_modes, replaced
+from trainer.process.launcher import asked_strategy
 
 # transformers' own switch. Its loading threads would not see that tensors are deferred.
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from trainer.backends.ranks import Ranks
 from trainer.data.records import SKIPPED
 from trainer.data.validation import ValidationBatches
 from trainer.errors import InputError
+from trainer.parallel.ranks import Ranks
 from trainer.report.metrics import validation_tag
 from trainer.seeding import borrowed_globals, derive, seed_globals
 from trainer.task import Task

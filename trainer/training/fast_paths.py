@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from trainer.backends.private import replaced
-from trainer.backends.ranks import Ranks
 from trainer.messages import say
+from trainer.parallel.ranks import Ranks
+from trainer.private.tensors import replaced
 from trainer.report.flops import counting_flops
 from trainer.speed.compiling import Compiler
 from trainer.speed.estimates import is_bound_by_launches

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import torch
 
-from trainer.backends.device import free_memory
-from trainer.backends.piece import Piece
-from trainer.backends.ranks import Ranks
-from trainer.backends.replicated import Backend
 from trainer.config import Config
+from trainer.devices.device import free_memory
+from trainer.parallel.piece import Piece
+from trainer.parallel.ranks import Ranks
+from trainer.parallel.strategy import Backend
 from trainer.training.trial import Trial
 
 

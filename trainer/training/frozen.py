@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from trainer.backends.deferred import real
-from trainer.backends.models import Models
-from trainer.backends.replicated import Backend
 from trainer.data.fingerprint import digest
 from trainer.errors import InputError
+from trainer.lazy.deferred import real
+from trainer.parallel.models import Models
+from trainer.parallel.strategy import Backend
 from trainer.task import Task
 
 

@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainer.backends.cpu_step import OwnHook
-from trainer.backends.device import skips_bad_steps
-from trainer.backends.gradients import gradients_of, total_norm
-from trainer.backends.models import plain_optimizer
-from trainer.backends.private import report_overflow
+from trainer.devices.cpu_step import OwnHook
+from trainer.devices.device import skips_bad_steps
 from trainer.errors import InputError
+from trainer.parallel.gradients import gradients_of, total_norm
+from trainer.parallel.models import plain_optimizer
+from trainer.private.tensors import report_overflow
 from trainer.training.learners import Learners
-from trainer.training.ledger import Entry, Verdict
 from trainer.training.optimizer_state import OptimizerState, warn_of_unsaved
+from trainer.training.step_log import Entry, Verdict
 from trainer.training.sums import Sums
 
 
@@ -36,7 +36,7 @@ class Guard(OwnHook):
         self._verdicts: list[Verdict] = []
         self._bad: Tensor | bool | None = None
         """The verdict under which optimizers are stepping now."""
-        self._bad_in_this_step = self._met_a_stranger = False
+        self._bad_in_this_step = self._has_warned_of_unsaved = False
         self._hook = register_optimizer_step_pre_hook(self)
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class Guard(OwnHook):
     def _is_bad(self, figures: Tensor, first: OptimizerState) -> Tensor | bool:
         """Whether the step is bad: as a tensor if the optimizer skips it by itself, so that nothing waits."""
         scaler, device = self._accelerator.scaler, first.backend.state_device
-        if self._learners.is_alone and not self._learners.models.shared_scale:
+        if self._learners.guard_affects_one_optimizer and not self._learners.models.shared_scale:
             if scaler is not None:
                 report_overflow(scaler, first.plain, bad := ~figures.sum().isfinite())
                 return bad
@@ -121,8 +121,8 @@ class Guard(OwnHook):
         """Before any optimizer's step. One that the run was not told of must not take a bad step either."""
         if self._bad is None or any(state.includes(optimizer) for state in self._learners.optimizers):
             return
-        if not self._met_a_stranger:
-            self._met_a_stranger = True
+        if not self._has_warned_of_unsaved:
+            self._has_warned_of_unsaved = True
             warn_of_unsaved(optimizer)
         if self._bad or not total_norm(gradients_of(optimizer)).isfinite():
             optimizer.zero_grad(set_to_none=True)

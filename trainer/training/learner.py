@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from trainer.backends.buffers import saved_buffers
-from trainer.backends.piece import Piece
-from trainer.backends.replicated import Backend
-from trainer.backends.stored import whole
 from trainer.checkpoint import tree
 from trainer.checkpoint.export import extra_state_key, learner_prefix
 from trainer.checkpoint.reader import Checkpoint
 from trainer.errors import InputError
+from trainer.lazy.stored import whole
 from trainer.messages import listing
+from trainer.parallel.buffers import saved_buffers
+from trainer.parallel.piece import Piece
+from trainer.parallel.strategy import Backend
 from trainer.training.average import WeightAverage
 
 if TYPE_CHECKING:

@@ -8,18 +8,19 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.backends import deferred, deferred_models, hub_kernels
-from trainer.backends.buffers import held_still
-from trainer.backends.deepspeed import ONE_OPTIMIZER
-from trainer.backends.models import Models, plain_optimizer
-from trainer.backends.private import replaced
-from trainer.backends.ranks import Ranks
-from trainer.backends.replicated import follow_replacements
 from trainer.checkpoint import tree
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
+from trainer.devices import hub_kernels
 from trainer.errors import InputError
+from trainer.lazy import deferred, deferred_models
 from trainer.messages import listing
+from trainer.parallel.buffers import held_still
+from trainer.parallel.deepspeed import ONE_OPTIMIZER
+from trainer.parallel.models import Models, plain_optimizer
+from trainer.parallel.ranks import Ranks
+from trainer.parallel.strategy import follow_replacements
+from trainer.private.tensors import replaced
 from trainer.task import Task
 from trainer.training.frozen import FrozenModels
 from trainer.training.helpers import helpers_of, place_helpers
@@ -54,7 +55,7 @@ class Learners:
         return self.all[0]
 
     @property
-    def is_alone(self) -> bool:
+    def guard_affects_one_optimizer(self) -> bool:
         """Whether the first optimizer's step is all that the guard's answer decides."""
         return len(self.optimizers) == len(self.all) == 1 and not self.extras
 
@@ -92,7 +93,7 @@ class Learners:
         for given in unsaved:
             warn_of_unsaved(given)
         self._refuse_copies()
-        self.models.start([state.given for state in self.optimizers], shares_scale=not self.is_alone)
+        self.models.start([state.given for state in self.optimizers], shares_scale=not self.guard_affects_one_optimizer)
 
     def _backend_for(self, name: str, module: nn.Module, optimizers: list[Any]) -> Any:
         """None for a module that is neither prepared nor trained, or that is part of a model which has one."""

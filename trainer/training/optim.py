@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.backends.blocks import repeated_blocks, repeated_sequences, sparse_layers
-from trainer.backends.combined import Combined
-from trainer.backends.muon import FastMuon
-from trainer.backends.precision import computes_in_bf16
 from trainer.config import Config
+from trainer.devices.precision import computes_in_bf16
 from trainer.errors import InputError
 from trainer.messages import warn
+from trainer.parallel.blocks import repeated_blocks, repeated_sequences, sparse_layers
 from trainer.task import Task
+from trainer.training.combined import Combined
+from trainer.training.muon import FastMuon
 
 BETAS = (0.9, 0.95)
 COSINE_FLOOR = 0.1

@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.backends.deepspeed import SETTLED
-from trainer.backends.models import plain_optimizer
-from trainer.backends.piece import Piece
-from trainer.backends.replicated import Backend, follow_replacements, is_like
 from trainer.checkpoint import tree
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.messages import warn
+from trainer.parallel.deepspeed import SETTLED
+from trainer.parallel.models import plain_optimizer
+from trainer.parallel.piece import Piece
+from trainer.parallel.strategy import Backend, follow_replacements, is_like
 from trainer.training.learner import Learner
 
 

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from trainer.backends.private import as_if_alone
-from trainer.backends.ranks import Ranks
 from trainer.checkpoint import tree
 from trainer.errors import InputError
+from trainer.parallel.ranks import Ranks
+from trainer.private.tensors import as_if_alone
 
 _JSON = "json"
 _BLOCK_BYTES = 8 << 20

@@ -8,10 +8,6 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from trainer.backends import hub_kernels
-from trainer.backends.buffers import held_still
-from trainer.backends.deferred_models import refuse_meta
-from trainer.backends.device import default_device
 from trainer.checkpoint.adapter import with_adapter_files
 from trainer.config import Config
 from trainer.data.examples import make_examples
@@ -19,8 +15,12 @@ from trainer.data.indexed import Rows
 from trainer.data.opening import Data, Single, fingerprints, open_data
 from trainer.data.orders import training_jobs
 from trainer.data.placement import to_device
+from trainer.devices import hub_kernels
+from trainer.devices.device import default_device
 from trainer.errors import InputError
+from trainer.lazy.deferred_models import refuse_meta
 from trainer.messages import listing
+from trainer.parallel.buffers import held_still
 from trainer.seeding import derive, seed_globals
 from trainer.speed.estimates import compiles_by_default
 from trainer.task import Build, Earlier, RecipeTask, StepTraits, Task

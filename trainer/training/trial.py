@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.backends.buffers import saved_buffers
-from trainer.backends.piece import Piece
 from trainer.data.examples import make_examples
 from trainer.data.orders import training_jobs
 from trainer.data.placement import map_tensors, to_device
 from trainer.data.readers import Readers
 from trainer.messages import quiet
+from trainer.parallel.buffers import saved_buffers
+from trainer.parallel.piece import Piece
 from trainer.seeding import borrowed_globals, derive, global_state, seed_globals
 from trainer.task import RecipeTask
 from trainer.training.helpers import helpers_of

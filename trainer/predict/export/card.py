@@ -8,11 +8,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from trainer import __version__
-from trainer.checkpoint import disk
 from trainer.checkpoint.manifest import RECIPE
 from trainer.config import FREE, Config, flag, marked
 from trainer.recipes import CONFIGS
 from trainer.report.metrics import latest
+from trainer.storage import disk
 
 _MADE_BY = "Trained with accelerate-trainer"
 _DATA = ("data", "data_weights", "val_data", "subset", "split", "val_split")

@@ -10,16 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.backends import deferred
-from trainer.backends.stored import Stored, whole
 from trainer.checkpoint.export import StateDict, read_model
 from trainer.errors import TrainerError
+from trainer.lazy import deferred
+from trainer.lazy.stored import Stored, whole
 from trainer.messages import quiet
+from trainer.predict.predictor import Generating
 from trainer.recipes.finetune.classify.predictor import TextPredictor
 from trainer.recipes.image.predictor import ImagePredictor
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters
-from trainer.recipes.predictor import Generating
 from trainer.recipes.tabular.predictor import TabularPredictor
 
 _TEXTS = [

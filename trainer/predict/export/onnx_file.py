@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import TrainerError, require
-from trainer.predict.export import checks, raw_columns
+from trainer.predict.export import checks
 from trainer.recipes.finetune.classify.predictor import TextPredictor
 from trainer.recipes.pretrained import from_pretrained
+from trainer.recipes.tabular import onnx_columns
 from trainer.recipes.tabular.predictor import TabularPredictor
 
 NAME = "model.onnx"
@@ -49,7 +50,7 @@ def write(predictor: Any, inputs: list[Any], folder: Path, dtype: str | None) ->
     if dtype:
         _store_in_bf16(model.graph)
     if isinstance(predictor, TabularPredictor):
-        raw_columns.put_in_front(model, predictor)
+        onnx_columns.put_in_front(model, predictor)
     if predictor.classes:
         onnx.helper.set_model_props(model, {"classes": json.dumps(predictor.classes)})
     is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_FILE
@@ -61,7 +62,7 @@ def _traced(predictor: Any, arguments: tuple[Tensor, ...]) -> Any:
     if isinstance(predictor, TextPredictor):
         names, free = predictor.encoder.names, {0: "batch", 1: "tokens"}
     elif isinstance(predictor, TabularPredictor):
-        names = list(raw_columns.ENCODED)
+        names = list(onnx_columns.ENCODED)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # of the exporter's own internals
@@ -95,7 +96,7 @@ def _store_in_bf16(graph: Any) -> None:
             raw = values.view(torch.int16).numpy().tobytes()
             tensor.CopyFrom(onnx.helper.make_tensor(f"{name}.bf16", onnx.TensorProto.BFLOAT16, values.shape, raw, True))
             casts.append(onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT))
-    raw_columns.prepend(graph, casts)
+    onnx_columns.prepend(graph, casts)
 
 
 def outputs(predictor: Any, inputs: list[Any], folder: Path) -> Tensor:
@@ -111,7 +112,7 @@ def outputs(predictor: Any, inputs: list[Any], folder: Path) -> Tensor:
 
 def _feed(predictor: Any, inputs: list[Any], folder: Path) -> dict[str, np.ndarray]:
     if isinstance(predictor, TabularPredictor):
-        return {raw_columns.input_name(name): np.array([row[name] for row in inputs]) for name in inputs[0]}
+        return {onnx_columns.input_name(name): np.array([row[name] for row in inputs]) for name in inputs[0]}
     if isinstance(predictor, TextPredictor):
         tokenizer, columns = from_pretrained("AutoTokenizer", folder), map(list, zip(*inputs, strict=True))
         batch = tokenizer(*columns, padding=True, truncation=True, return_tensors="np")

@@ -7,8 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.backends import deferred, hub_kernels
 from trainer.checkpoint.adapter import ADAPTER_CONFIG
+from trainer.devices import hub_kernels
+from trainer.lazy import deferred
 from trainer.predict.export import checks
 from trainer.recipes.finetune.classify.predictor import TextPredictor
 from trainer.recipes.finetune.quantized import is_linear

@@ -7,11 +7,11 @@ import numpy as np
 
 from trainer.checkpoint.adapter import ADAPTER_CONFIG
 from trainer.predict.export import stock
-from trainer.predict.export.raw_columns import input_name
 from trainer.recipes.finetune.classify.predictor import TextPredictor
 from trainer.recipes.image.predictor import ImagePredictor
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters
+from trainer.recipes.tabular.onnx_columns import input_name
 from trainer.recipes.tabular.predictor import TabularPredictor
 
 

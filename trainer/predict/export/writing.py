@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.backends import deferred
-from trainer.backends.stored import Stored
-from trainer.checkpoint import disk, gpt_neox
 from trainer.checkpoint.adapter import ADAPTER_CONFIG, with_adapter_files
 from trainer.checkpoint.export import StateDict, write_model
-from trainer.checkpoint.places import place
 from trainer.errors import InputError
+from trainer.lazy import deferred
+from trainer.lazy.stored import Stored
 from trainer.messages import say, warn
 from trainer.predict.export import checks, gpt_settings, onnx_file, stock, usage
 from trainer.predict.export.card import write_card
+from trainer.recipes.lm import gpt_neox
+from trainer.storage import disk
+from trainer.storage.locations import place
 from trainer.training.deferred_init import deferring
 
 

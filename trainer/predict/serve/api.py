@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trainer.errors import InputError
+from trainer.predict.sampling import Sampling
 from trainer.predict.serve.served import MOST_INPUTS, Reply, Served
-from trainer.recipes.sampling import Sampling
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -12,9 +12,9 @@ from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from trainer.predict.sampling import Sampling
 from trainer.predict.serve.api import parsed, whole_reply
 from trainer.predict.serve.served import Reply, Served
-from trainer.recipes.sampling import Sampling
 
 _StopText = Annotated[str, Field(min_length=1, max_length=1000)]
 # What the Qwen, Llama and Mistral families write around a call's JSON.

@@ -9,8 +9,8 @@ from typing import Any
 from nicegui import events, run, ui
 
 from trainer.errors import InputError
+from trainer.predict.sampling import Sampling
 from trainer.predict.serve.served import MOST_BYTES, MOST_TOKENS, Served
-from trainer.recipes.sampling import Sampling
 from trainer.sources.images import open_image
 
 _SHOWN_CLASSES = 5

@@ -12,9 +12,9 @@ import torch
 
 from trainer.errors import InputError
 from trainer.predict.remedies import remedies_after_training
+from trainer.predict.sampling import Answer, Sampling
 from trainer.recipes.finetune.classify.predictor import TextPredictor
 from trainer.recipes.image.predictor import ImagePredictor
-from trainer.recipes.sampling import Answer, Sampling
 from trainer.recipes.tabular.predictor import TabularPredictor
 
 T = TypeVar("T")

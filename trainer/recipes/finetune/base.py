@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from trainer.backends import deferred
-from trainer.backends.deferred_models import make_whole
 from trainer.checkpoint.adapter import ADAPTER_CONFIG
 from trainer.errors import InputError, suggestion
+from trainer.lazy import deferred
+from trainer.lazy.deferred_models import make_whole
 from trainer.messages import listing, warn
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.quantized import dequantize, quantize

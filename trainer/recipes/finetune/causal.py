@@ -8,7 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.errors import InputError
+from trainer.formats.conversations import Release1Encoder
 from trainer.messages import listing, say, tallies
+from trainer.predict.recipe_file import read_recipe
+from trainer.predict.sampling import Sampling
 from trainer.recipes.finetune import base, reference
 from trainer.recipes.finetune.chat.additions import PLAIN_TEMPLATE
 from trainer.recipes.finetune.chat.layout import Layout, has_preferences
@@ -16,15 +19,12 @@ from trainer.recipes.finetune.chat.template import make_room
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import SURVEYED_ROWS, features_in, load_data
 from trainer.recipes.finetune.examples import ChatEncoder, PairEncoder, marked_text
-from trainer.recipes.finetune.format_1 import Release1Encoder
 from trainer.recipes.finetune.model_trial import choose_batches
 from trainer.recipes.finetune.packing import count_targets
 from trainer.recipes.finetune.predictor import KIND, ChatPredictor, Facts
 from trainer.recipes.finetune.preference import AdapterReference, PreferenceBatches, collate_pairs, without_dropout
 from trainer.recipes.finetune.step import traits_of
 from trainer.recipes.pretrained import from_pretrained
-from trainer.recipes.sampling import Sampling
-from trainer.recipes.saved import read_recipe
 from trainer.sources.source import Source
 from trainer.sources.splits import Splits
 from trainer.task import Earlier, RecipeTask

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.backends.blocks import repeated_blocks
-from trainer.backends.deferred_models import is_deferred
-from trainer.backends.private import replaced, setting
 from trainer.data.placement import to_device
+from trainer.lazy.deferred_models import is_deferred
+from trainer.parallel.blocks import repeated_blocks
+from trainer.private.tensors import replaced, setting
 from trainer.recipes.finetune.examples import Example
 from trainer.recipes.finetune.packing import CausalBatches
 from trainer.recipes.pretrained import transformers

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.backends.private import replaced, setting
+from trainer.private.tensors import replaced, setting
 from trainer.recipes.finetune.examples import Example
 from trainer.speed.attention import PackedRows
 from trainer.speed.head import linear_cross_entropy

@@ -10,6 +10,9 @@ import torch
 from torch import nn
 
 from trainer.errors import InputError
+from trainer.predict.predictor import Generating, Predictor
+from trainer.predict.recipe_file import read_recipe, write_recipe
+from trainer.predict.sampling import NextLogits
 from trainer.recipes.finetune import base, reference
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.chat.layout import with_context
@@ -20,10 +23,7 @@ from trainer.recipes.finetune.classify import predictor as classifier
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import refuse_unembedded, tokenised
 from trainer.recipes.finetune.generation import CachedLogits
-from trainer.recipes.predictor import Generating, Predictor
 from trainer.recipes.pretrained import from_pretrained
-from trainer.recipes.sampling import NextLogits
-from trainer.recipes.saved import read_recipe, write_recipe
 from trainer.sources.rows import WHERE
 
 KIND = "AutoModelForCausalLM"

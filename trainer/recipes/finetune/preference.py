@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.backends.private import replaced
+from trainer.private.tensors import replaced
 from trainer.recipes.finetune.examples import Pair
 from trainer.recipes.finetune.packing import CausalBatches
 

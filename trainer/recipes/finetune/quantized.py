@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.backends import deferred, hub_kernels
-from trainer.backends.blocks import repeated_blocks
-from trainer.backends.private import outside_dispatch_modes
-from trainer.backends.stored import Stored
+from trainer.devices import hub_kernels
 from trainer.errors import InputError, require
+from trainer.lazy import deferred
+from trainer.lazy.stored import Stored
+from trainer.parallel.blocks import repeated_blocks
+from trainer.private.tensors import outside_dispatch_modes
 
 
 class Packed:

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from trainer.backends import deferred
-from trainer.backends.ranks import Ranks
-from trainer.backends.stored import Stored
 from trainer.checkpoint.export import in_memory
-from trainer.checkpoint.places import place
 from trainer.checkpoint.tensor_file import TensorFile, write_tensors
 from trainer.errors import InputError
+from trainer.lazy import deferred
+from trainer.lazy.stored import Stored
+from trainer.parallel.ranks import Ranks
 from trainer.run.warm_start import weights_at
+from trainer.storage.locations import place
 from trainer.training.learner import refuse_other_names
 
 _FIRST_ADAPTER = Path("reference", "adapter.safetensors")

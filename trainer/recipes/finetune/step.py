@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.backends.device import default_device
-from trainer.backends.private import setting
+from trainer.devices.device import default_device
+from trainer.private.tensors import setting
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.packing import CausalBatches
 from trainer.recipes.pretrained import peft

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from trainer.backends.cpu import is_native
-from trainer.backends.device import default_device
-from trainer.backends.precision import computes_in_bf16, require_bf16
 from trainer.config import flag
+from trainer.devices.cpu import is_native
+from trainer.devices.device import default_device
+from trainer.devices.precision import computes_in_bf16, require_bf16
 from trainer.errors import InputError
 from trainer.messages import warn
+from trainer.predict.recipe_file import inherited, read_recipe
 from trainer.recipes.finetune import causal
 from trainer.recipes.finetune.base import pinned
 from trainer.recipes.finetune.classify import task as classify
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.saved import inherited, read_recipe
 from trainer.sources.splits import open_splits
 from trainer.task import Earlier, RecipeTask
 

@@ -18,7 +18,7 @@ from trainer.data.fingerprint import digest
 from trainer.data.records import Tally
 from trainer.errors import BadRecord, InputError
 from trainer.messages import say
-from trainer.recipes.classes import Numbering, label_text, sorted_classes
+from trainer.predict.classes import Numbering, label_text, sorted_classes
 from trainer.recipes.image.config import ImageConfig
 from trainer.sources.cache import cached_json
 from trainer.sources.files import File, files_fingerprint

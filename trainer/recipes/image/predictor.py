@@ -10,13 +10,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from trainer.errors import InputError
-from trainer.models.resnet import ResNet
-from trainer.recipes.classes import class_predictions
+from trainer.predict.classes import class_predictions
+from trainer.predict.predictor import Encoded, OnePass
+from trainer.predict.recipe_file import read_recipe, write_recipe
 from trainer.recipes.image import backbone
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.image.data import Centred
-from trainer.recipes.predictor import Encoded, OnePass
-from trainer.recipes.saved import read_recipe, write_recipe
+from trainer.recipes.image.resnet import ResNet
 from trainer.sources.files import File, format_of
 from trainer.sources.locate import walk
 from trainer.sources.rows import WHERE

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from trainer.config import Schedule
 from trainer.errors import InputError
 from trainer.messages import listing, say
-from trainer.models.resnet import ResNet
-from trainer.recipes.classes import classification_sums
+from trainer.predict.classes import classification_sums
+from trainer.predict.recipe_file import inherited, read_recipe
 from trainer.recipes.image import backbone
 from trainer.recipes.image.augmentation import CropAndFlip, CropAndFlipByEpoch, RandomResizedCrop
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.image.data import Labelled, load_images, open_labelled
 from trainer.recipes.image.predictor import ImagePredictor, small_net
-from trainer.recipes.saved import inherited, read_recipe
+from trainer.recipes.image.resnet import ResNet
 from trainer.report.flops import counting_flops
 from trainer.task import Earlier, RecipeTask, StepTraits
 from trainer.training.evaluation import evaluation_mode

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.models.gpt import GPT, KeyValueCache
-from trainer.models.lstm import LSTMModel
+from trainer.predict.predictor import Generating
+from trainer.predict.recipe_file import read_recipe, write_recipe
+from trainer.predict.sampling import NextLogits
 from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.gpt import GPT, KeyValueCache
+from trainer.recipes.lm.lstm import LSTMModel
 from trainer.recipes.lm.tokenizers import Tokenizer, saved_tokenizer
-from trainer.recipes.predictor import Generating
-from trainer.recipes.sampling import NextLogits
-from trainer.recipes.saved import read_recipe, write_recipe
 
 
 class LMPredictor(Generating):

@@ -5,12 +5,12 @@ from torch import Tensor, nn
 
 from trainer.errors import InputError
 from trainer.messages import listing
+from trainer.predict.recipe_file import inherited, read_recipe
+from trainer.predict.sampling import Sampling
 from trainer.recipes.lm import data
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters, Pretrained, Tokenizer, saved_tokenizer
-from trainer.recipes.sampling import Sampling
-from trainer.recipes.saved import inherited, read_recipe
 from trainer.sources.splits import Splits, open_splits
 from trainer.speed.head import IGNORED
 from trainer.task import Earlier, RecipeTask, StepTraits

@@ -10,9 +10,9 @@ import numpy as np
 
 from trainer.errors import InputError
 from trainer.messages import listing, say, warn
-from trainer.models.ensemble import Ramp
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.dates import parts_of
+from trainer.recipes.tabular.ensemble import Ramp
 from trainer.recipes.tabular.table import Table, folded
 from trainer.sources.rows import column_key
 

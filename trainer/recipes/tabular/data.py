@@ -15,7 +15,7 @@ from trainer.data.indexed import Rows
 from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.messages import listing, say, warn
-from trainer.recipes.classes import class_numbers, sorted_classes
+from trainer.predict.classes import class_numbers, sorted_classes
 from trainer.recipes.tabular.columns import Features
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.joining import NAMED_FOR_LABELS, join_labels

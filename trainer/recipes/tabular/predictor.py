@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.models.ensemble import TabularEnsemble
-from trainer.models.mlp import TabularMLP
-from trainer.recipes.classes import class_predictions
-from trainer.recipes.predictor import Encoded, OnePass
-from trainer.recipes.saved import read_recipe, write_recipe
+from trainer.predict.classes import class_predictions
+from trainer.predict.predictor import Encoded, OnePass
+from trainer.predict.recipe_file import read_recipe, write_recipe
 from trainer.recipes.tabular.columns import Features
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.data import Target, read_table
+from trainer.recipes.tabular.ensemble import TabularEnsemble
+from trainer.recipes.tabular.mlp import TabularMLP
 from trainer.recipes.tabular.table import Table
 from trainer.sources.rows import WHERE
 from trainer.sources.splits import open_sources

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainer.models.ensemble import Ramp
+from trainer.recipes.tabular.ensemble import Ramp
 
 _MOST_ROWS, _MOST_CLASSES, _MOST_RAMPS = 50_000, 16, 4096
 _MOST_QUANTILES, _ROWS_A_QUANTILE = 16, 200

@@ -13,7 +13,7 @@ import numpy as np
 
 from trainer.errors import InputError
 from trainer.messages import listing, warn
-from trainer.recipes.classes import label_text
+from trainer.predict.classes import label_text
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.dates import ORDERS, date_readings
 from trainer.sources import limits

@@ -10,8 +10,8 @@ from trainer.config import flag, settings
 from trainer.data.indexed import Selection, hold_out, holdout_indices
 from trainer.errors import InputError
 from trainer.messages import listing, say, tallies
-from trainer.recipes.classes import classification_sums
-from trainer.recipes.saved import inherited, read_recipe
+from trainer.predict.classes import classification_sums
+from trainer.predict.recipe_file import inherited, read_recipe
 from trainer.recipes.tabular.baseline import verdict
 from trainer.recipes.tabular.columns import Features
 from trainer.recipes.tabular.config import TabularConfig

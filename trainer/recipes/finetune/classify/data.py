@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.messages import say, tallies
-from trainer.recipes.classes import Numbering, label_text, sorted_classes
+from trainer.predict.classes import Numbering, label_text, sorted_classes
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import list_column, spelling_of

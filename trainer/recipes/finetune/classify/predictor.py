@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from trainer.errors import InputError
 from trainer.messages import warn
-from trainer.recipes.classes import class_predictions
+from trainer.predict.classes import class_predictions
+from trainer.predict.predictor import Encoded, OnePass
+from trainer.predict.recipe_file import read_recipe, write_recipe
 from trainer.recipes.finetune import base
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.classify.data import TextEncoder
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.predictor import Encoded, OnePass
 from trainer.recipes.pretrained import from_pretrained
-from trainer.recipes.saved import read_recipe, write_recipe
 from trainer.sources.files import format_of
 from trainer.sources.rows import WHERE, Row
 from trainer.sources.splits import open_sources

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from trainer.data.indexed import hold_out
 from trainer.errors import InputError, require
 from trainer.messages import listing, say, warn
-from trainer.recipes.classes import classification_sums, confusion_counts, macro_f1, sorted_classes
+from trainer.predict.classes import classification_sums, confusion_counts, macro_f1, sorted_classes
+from trainer.predict.recipe_file import read_recipe
 from trainer.recipes.finetune import base
 from trainer.recipes.finetune.classify.data import LabelledTexts, load_texts
 from trainer.recipes.finetune.classify.predictor import TextPredictor, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.step import traits_of
 from trainer.recipes.pretrained import from_pretrained
-from trainer.recipes.saved import read_recipe
 from trainer.sources.source import Source
 from trainer.sources.splits import Splits
 from trainer.task import Earlier, RecipeTask

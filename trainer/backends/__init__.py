@@ -1,1 +1,0 @@
-"""All that differs between one process, DDP, FSDP and DeepSpeed, and the library workarounds."""

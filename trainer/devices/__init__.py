@@ -1,0 +1,1 @@
+"""All that differs between CPUs and GPUs: memory, precision, and the kernels that layers use."""

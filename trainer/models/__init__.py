@@ -1,1 +1,0 @@
-"""Plain `nn.Module`s for the recipes."""

@@ -1,0 +1,313 @@
+"""One model in one process or under DDP, where each process holds all of it. Sharded backends override what differs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import convert_outputs_to_fp32
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer.config import Config
+from trainer.devices import recurrent, tuning
+from trainer.devices.precision import refuse_scaling_half_weights
+from trainer.errors import InputError
+from trainer.parallel.blocks import (
+    norms_with_statistics,
+    recomputing,
+    refuse_sparse,
+    repeated_blocks,
+    repeated_sequences,
+    with_fp32_weights,
+)
+from trainer.parallel.buckets import GradientBuckets
+from trainer.parallel.buffers import Buffers, saved_buffers
+from trainer.parallel.naming import state_dict_names
+from trainer.parallel.piece import Piece
+from trainer.parallel.ranks import Ranks
+from trainer.private.tensors import rebuild_reducer, replaced, settle_buckets
+
+
+class Backend:
+    """Made before `accelerator.prepare` and attached after it. It names tensors as the plain model does."""
+
+    sharded = False
+    keeps_gradients = True
+    """Whether they stand in each parameter's `grad` after the backward pass."""
+    may_reuse_gradients = False
+    """Whether the loop is known to hold on to no gradient after `zero_grad`."""
+    is_about_to_resume = False
+    """Whether the loop is known to read no trained weight before a checkpoint replaces it."""
+    uses_every_parameter = False
+    """Whether each step is known to give every trained weight a gradient."""
+    can_be_split_anew = True
+    """Whether the accumulation may change after `prepare`."""
+    buffers_kind = Buffers
+
+    def __init__(self, accelerator: Accelerator, model: nn.Module, ranks: Ranks) -> None:
+        self.accelerator, self.ranks, self.model, self.prepared = accelerator, ranks, model, model
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
+        self.frozen = {name for name, parameter in self.parameters.items() if not parameter.requires_grad}
+        """As the model was built."""
+        self.aliases, self.unlisted, self.own_entries = state_dict_names(model)
+        self.buffers = self.buffers_kind(model, ranks)
+        self._patches = ExitStack()
+        self._buckets = self._patches.enter_context(closing(GradientBuckets(accelerator)))
+
+    def adapt(self, config: Config, is_first: bool) -> None:
+        """Change how the model runs, until `close`. The launch's settings must fit the run's first model."""
+        self._patches.enter_context(tuning.tuned(self.accelerator, self.model, config, self.sharded))
+        # Accelerate puts autocast on the model itself; this takes it off again at the end.
+        self._replace_forward(self.model, self.model.forward)
+        self._patches.callback(_forget_preparation, self.model)
+        device, precision = self.accelerator.device, self.accelerator.mixed_precision
+        if self.accelerator.scaler is not None and device.type != "cpu":
+            refuse_scaling_half_weights(self.parameters.items())
+        self._patches.enter_context(recurrent.adapted(self.model, device, precision))
+        if config.activation_checkpointing or self._launcher_recomputes():
+            if not (blocks := repeated_blocks(self.model) or repeated_sequences(self.model)) and is_first:
+                raise InputError(
+                    "--activation-checkpointing found no repeated blocks. Keep two or more blocks of one class in an "
+                    "nn.ModuleList or nn.Sequential, or drop the flag"
+                )
+            for block in blocks:
+                self._replace_forward(block, recomputing(block))
+        if self.sharded:
+            self._add_autocast()
+
+    def _replace_forward(self, module: nn.Module, forward: Any) -> None:
+        self._patches.enter_context(replaced(module, "forward", forward))
+
+    def _launcher_recomputes(self) -> bool:
+        return False
+
+    def _add_autocast(self) -> None:
+        """FSDP and DeepSpeed only cast the weights. This lets the model take and return fp32, as under DDP."""
+        if (precision := self.accelerator.mixed_precision) != "no":
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+            autocast = torch.autocast(self.accelerator.device.type, dtype)
+            self._replace_forward(self.model, convert_outputs_to_fp32(autocast(self.model.forward)))
+            for norm in norms_with_statistics(self.model):
+                self._replace_forward(norm, with_fp32_weights(norm))
+
+    def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
+        """Prepare the model, or a module around it, and return those of its optimizers that this prepared too."""
+        if self.accelerator.use_distributed and self.accelerator.device.type != "cpu":
+            refuse_sparse(self.model, "DDP on GPUs")
+        in_buckets = self.accelerator.use_distributed and self.may_reuse_gradients
+        # DDP refuses a model that has nothing to train.
+        untrained = not any(parameter.requires_grad for parameter in given.parameters())
+        searches = not (in_buckets and self.uses_every_parameter)
+        with ExitStack() as stack:
+            if in_buckets and not untrained:
+                stack.enter_context(self._buckets.taking(given))
+            if not searches:
+                stack.enter_context(replaced(self.accelerator.ddp_handler, "find_unused_parameters", False))
+            self.attach(self.accelerator.prepare_model(given, evaluation_mode=untrained))
+            for wrapper in self._ddp_wrappers():
+                # Or DDP would move every input to the GPU, also lengths that `pack_padded_sequence` needs on the CPU.
+                wrapper.device_ids = None
+                if not searches:
+                    settle_buckets(wrapper)
+        if self.accelerator.use_distributed and searches:
+            _silence_ddp_unused_warning(self.accelerator.device)
+        return []
+
+    def place_frozen(self) -> None:
+        """In place, since the loss holds the module itself."""
+        self.attach(self.model.to(self.accelerator.device))
+        self._add_autocast()
+
+    def attach(self, prepared: nn.Module) -> None:
+        self.prepared = prepared
+        for name, old in self.parameters.items():
+            path, _, leaf = name.rpartition(".")
+            if (new := getattr(self.model.get_submodule(path), leaf)) is not old:
+                # An optimizer that was made earlier still holds the old one.
+                self.parameters[name] = vars(old)["replaced_by"] = new
+        self.trained = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
+        """The parameters whose gradients the launch combines: all that have ever been trainable."""
+
+    def train_also(self, names: set[str]) -> None:
+        self.trained |= names
+        with _trainable([self.parameters[name] for name in self.trained]):
+            self._include_trainable()
+
+    def _include_trainable(self) -> None:
+        self._buckets.close()
+        for wrapper in self._ddp_wrappers():
+            rebuild_reducer(wrapper)
+
+    def allow_frozen_passes(self) -> None:
+        """DDP expects gradients after any forward pass, also one through a model that is frozen for the moment."""
+        for wrapper in self._ddp_wrappers():
+
+            def forward(*args: Any, wrapper: Any = wrapper, **kwargs: Any) -> Any:
+                if any(self.parameters[name].requires_grad for name in self.trained):
+                    return type(wrapper).forward(wrapper, *args, **kwargs)
+                return wrapper.module(*args, **kwargs)
+
+            self._replace_forward(wrapper, forward)
+
+    def _ddp_wrappers(self) -> list[DistributedDataParallel]:
+        return [module for module in self.prepared.modules() if isinstance(module, DistributedDataParallel)]
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def describe(self) -> str:
+        return "DDP" if self.accelerator.use_distributed else "single"
+
+    @property
+    def state_device(self) -> torch.device:
+        """Where the optimizer works."""
+        return self.accelerator.device
+
+    def weights(self) -> dict[str, Piece]:
+        """Parameters, at the precision that the optimizer keeps, and saved buffers. A tied tensor appears once."""
+        pieces = {name: self._weight(name) for name in self.parameters}
+        buffers = {name: getattr(*place) for name, place in saved_buffers(self.model).items()}
+        return pieces | {name: Piece.of(buffer) for name, buffer in buffers.items() if not buffer.is_sparse}
+
+    def _weight(self, name: str) -> Piece:
+        return Piece.of(self.parameters[name])
+
+    def gradients(self) -> dict[str, Tensor]:
+        held = self.parameters if self.keeps_gradients else {}
+        return {name: parameter.grad for name, parameter in held.items() if parameter.grad is not None}
+
+    def weights_changed(self) -> None:
+        """Call after writing into the pieces of `weights`."""
+
+    def release(self) -> None:
+        """Drop whole copies of sharded weights, which an update would leave stale."""
+
+    def refuse_outside_changes(self) -> None:
+        """Raise if the loop has written into weights in a way that the strategy would lose."""
+
+    def refuse_a_copy(self, name: str, shapes: list[tuple[int, ...]]) -> None:
+        """Raise if an object with tensors of these shapes is a copy of the weights that a loop could not update."""
+
+    def is_trained_by(self, optimizer: Any) -> bool:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        return any(id(parameter) in held for parameter in self.parameters.values())
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, dict[str, Any]]:
+        """For each parameter, its state: a Piece for what is shaped like the parameter, else the value itself."""
+        return {
+            name: {key: Piece.of(value) if is_like(value, parameter) else value for key, value in state.items()}
+            for name, parameter in self.parameters.items()
+            if (state := optimizer.state.get(parameter))
+        }
+
+    def optimizer_slot(self, optimizer: Any, name: str, key: str, dtype: torch.dtype) -> Piece:
+        """Room for a state tensor shaped like the parameter."""
+        parameter = self.parameters[name]
+        # With the parameter's own strides: fused AdamW updates wrongly, without a word, when they differ.
+        slot = optimizer.state[parameter][key] = torch.zeros_like(parameter, dtype=dtype)
+        return Piece.of(slot)
+
+    def set_optimizer_value(self, optimizer: Any, name: str, key: str, value: Any) -> None:
+        holder = self._state_holder(name)
+        on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
+        if isinstance(value, Tensor):
+            value = value.to(holder.device if on_device or key != "step" else "cpu", copy=True)
+        optimizer.state[holder][key] = value
+
+    def _state_holder(self, name: str) -> Tensor:
+        return self.parameters[name]
+
+    def scaler_state(self) -> dict[str, Any]:
+        scaler = self.accelerator.scaler
+        return {} if scaler is None else dict(scaler.state_dict())
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        if (scaler := self.accelerator.scaler) is not None:
+            ours = scaler.state_dict()
+            scaler.load_state_dict(ours | {key: value for key, value in state.items() if key in ours})
+
+    def loss_scale(self) -> Tensor | float:
+        """fp16's current scale, without waiting for the device; 0 when the loss is not scaled."""
+        scaler = self.accelerator.scaler
+        return 0.0 if scaler is None else scaler._scale.clone()
+
+    def grad_norm(self, reported: Any) -> Tensor:
+        whole = reported.full_tensor() if hasattr(reported, "full_tensor") else reported
+        return torch.as_tensor(whole, dtype=torch.float32, device=self.accelerator.device)
+
+    @property
+    def survives_errors(self) -> bool:
+        """Whether the run can go on after an error inside `trying`."""
+        return True
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """For a pass that is no part of a step."""
+        with ExitStack() as stack:
+            stack.callback(self.model.zero_grad)
+            for wrapper in self._ddp_wrappers():
+                stack.enter_context(wrapper.no_sync())
+            yield
+
+    def trial_gradients(self, loss: Tensor) -> list[Tensor]:
+        """Inside `trying`. They bypass `grad`, whose hooks would tell DDP."""
+        trained = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
+        return list(torch.autograd.grad(loss, trained, materialize_grads=True))
+
+    def runs_alone(self) -> bool:
+        """Whether `evaluating(alone=True)` is possible, in which a forward pass needs no other process."""
+        return True
+
+    @contextmanager
+    def evaluating(self, alone: bool) -> Iterator[nn.Module]:
+        """The module to evaluate. Its own methods, such as `generate`, work."""
+        yield self.model
+
+
+def is_like(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape and not value.is_sparse
+
+
+def follow_replacements(optimizer: Any) -> None:
+    """FSDP replaces a model's parameters with their shards, and deferred ones are replaced too."""
+    for group in optimizer.param_groups:
+        group["params"][:] = [getattr(parameter, "replaced_by", parameter) for parameter in group["params"]]
+    for old in [key for key in optimizer.state if hasattr(key, "replaced_by")]:  # Adagrad makes its state at once
+        state = optimizer.state[old.replaced_by] = optimizer.state.pop(old)
+        for key, value in state.items():
+            if is_like(value, old):
+                state[key] = torch.zeros_like(old.replaced_by, dtype=value.dtype)
+                Piece.of(state[key]).fill_from(value)
+
+
+@contextmanager
+def _trainable(parameters: list[Tensor]) -> Iterator[None]:
+    resting = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    yield
+    for parameter in resting:
+        parameter.requires_grad_(False)
+
+
+def _forget_preparation(model: nn.Module) -> None:
+    """So that the same model can be trained again."""
+    for mark in ("_is_accelerate_prepared", "_original_forward"):
+        model.__dict__.pop(mark, None)
+
+
+@cache
+def _silence_ddp_unused_warning(device: torch.device) -> None:
+    """DDP advises once, from C++, to turn off a setting that exact resume needs. Let it do so unheard."""
+    throwaway = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
+    stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 2)
+    try:
+        throwaway(torch.ones(1, device=device)).backward()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(null)
