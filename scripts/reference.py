@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import trainer
+from trainer.catalog import recipe_configs
 from trainer.cli import commands
 from trainer.cli.arguments import tool_flags
 from trainer.cli.help import Flag, field_docs, flag_groups
 from trainer.config import FIXED, FREE, Config, flag, marked
 from trainer.predict.trained import Trained
-from trainer.recipes import CONFIGS
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 VARIABLES = {
@@ -67,11 +67,11 @@ def _training_flags() -> Iterator[str]:
     yield "## Flags of the recipes\n\nA recipe has all the flags above. These are its own, and those that differ.\n"
     known = {own for flags in general.values() for own in flags}
     of_recipes = {
-        name: [f for flags in flag_groups(kind, {}).values() for f in flags] for name, kind in CONFIGS.items()
+        name: [f for flags in flag_groups(kind, {}).values() for f in flags] for name, kind in recipe_configs().items()
     }
     shared = [own for own in of_recipes["lm"] if own not in known and all(own in each for each in of_recipes.values())]
-    yield f"### Every recipe\n\n{_flags(CONFIGS['lm'], shared)}"
-    for name, kind in CONFIGS.items():
+    yield f"### Every recipe\n\n{_flags(recipe_configs()['lm'], shared)}"
+    for name, kind in recipe_configs().items():
         own = [each for each in of_recipes[name] if each not in known and each not in shared]
         yield f"### `trainer train {name}`\n\n{kind.__doc__}\n\n{_flags(kind, own)}"
 

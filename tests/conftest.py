@@ -1,7 +1,9 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
+_SUPPORT = Path(__file__).parent / "support"
 # Before torch is imported. One thread, since test files run side by side; and nothing leaves this machine.
 os.environ.update(
     OMP_NUM_THREADS="1",
@@ -17,9 +19,10 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     TOKENIZERS_PARALLELISM="false",
-    PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "startup")])),
+    PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), f"{_SUPPORT}/startup", str(_SUPPORT)])),
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes would compile the package again
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job, and so would a run
 _HOME = tempfile.TemporaryDirectory(prefix="trainer-tests-")
 os.environ.update(TRAINER_CACHE=f"{_HOME.name}/cache", HF_HOME=f"{_HOME.name}/huggingface")
 

@@ -1,7 +1,8 @@
 """A PyTorch trainer whose loop fits on one screen and whose runs cannot be lost."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from trainer.first_use import import_on_first_use
 
 __version__ = "2.0.0"
 
@@ -27,23 +28,6 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `--help` and bad flags answer without loading torch.
-_HOMES = {
-    "cli.script": ("main",),
-    "config": ("Config",),
-    "data.mixture": ("mix",),
-    "errors": ("InputError", "Stopped", "TrainerError"),
-    "loop": ("train",),
-    "training.deferred_init": ("deferred_init",),
-    "training.optim": ("learning_rate", "make_optimizer"),
-    "run.launch": ("make_accelerator",),
-    "run.run": ("Run",),
-    "sources.public": ("source",),
-    "speed.head": ("linear_cross_entropy",),
-    "task": ("Result", "Task"),
-    "cli.checks": ("check",),
-    "predict.trained": ("load",),
-}
-
 if TYPE_CHECKING:
     from trainer.cli.checks import check
     from trainer.cli.script import main
@@ -60,9 +44,4 @@ if TYPE_CHECKING:
     from trainer.training.deferred_init import deferred_init
     from trainer.training.optim import learning_rate, make_optimizer
 else:
-
-    def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names:
-                return getattr(import_module(f"trainer.{home}"), name)
-        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    __getattr__ = import_on_first_use(__name__, __file__)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -22,11 +23,6 @@ FIXED = {"resume": "fixed"}
 """A checkpoint's contents depend on it, so not even --allow-change can honour a change."""
 SHAPE = {"shapes_model": True}
 """--init-from takes its default from the run that it names."""
-
-
-def formerly(value: Any) -> dict[str, Any]:
-    """The default of release 1, or for a newer setting the value that does as release 1 did. Its runs keep that."""
-    return {"release_1": value}
 
 
 @dataclass(kw_only=True)
@@ -142,6 +138,11 @@ class Config:
         if self.warmup is not None and self.steps is not None and self.warmup > self.steps:
             raise InputError(f"--warmup {self.warmup} is longer than the run's {self.steps} steps. Lower it")
         require_local(self.out)
+        if not isinstance(self.checkpoints, str | None):
+            raise InputError(
+                f"`checkpoints` is the URL of the run's store, and here it is {self.checkpoints!r}. "
+                "If that is a setting of your own, give it another name"
+            )
         if self.time_limit is not None and not seconds(self.time_limit, "time_limit"):
             raise InputError("--time-limit must be longer than 0. Without the flag there is no limit")
         seconds(self.stall_timeout or 0, "stall_timeout")
@@ -150,20 +151,17 @@ class Config:
             raise self._indivisible(1)
 
     @property
-    def _store_url(self) -> str | None:
-        """A script may have had a setting of this name, of another type, before there were stores."""
-        declared = {setting.name: setting.type for setting in dataclasses.fields(self)}["checkpoints"]
-        is_ours = declared in (str | None, "str | None") or "://" in str(self.checkpoints)
-        return str(self.checkpoints) if self.checkpoints and is_ours else None
-
-    @property
     def _half_precisions(self) -> tuple[str, ...]:
         """Those that a recipe takes by itself on a GPU, the best first."""
         return ()
 
+    def _build_with(self, build: Callable[..., Any], earlier: Any) -> Any:
+        """`earlier` is the run that this one continues or starts from, for a `build` that learns from its data."""
+        return build(self)
+
     def _kept_in(self, folder: Path) -> Self:
         """For a trial run, which must touch neither the run's folder nor its store."""
-        return dataclasses.replace(self, out=folder, checkpoints=None if self._store_url else self.checkpoints)
+        return dataclasses.replace(self, out=folder, checkpoints=None)
 
     def _at_least(self, least: int, *names: str) -> None:
         for name in names:
@@ -220,21 +218,13 @@ class Config:
         return resolved
 
 
-def _marks(kind: type[Config]) -> dict[str, dict[str, Any]]:
-    """By setting. A subclass that only changes a default keeps its base's marks."""
+def marked(kind: type[Config], mark: dict[str, Any]) -> set[str]:
+    """The settings with this mark. A subclass that only changes a default keeps its base's marks."""
     marks: dict[str, dict[str, Any]] = {}
     for base in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
         for setting in dataclasses.fields(base):
             marks.setdefault(setting.name, {}).update(setting.metadata)
-    return marks
-
-
-def marked(kind: type[Config], mark: dict[str, Any]) -> set[str]:
-    return {name for name, found in _marks(kind).items() if mark.items() <= found.items()}
-
-
-def former_defaults(kind: type[Config]) -> dict[str, Any]:
-    return {name: found["release_1"] for name, found in _marks(kind).items() if "release_1" in found}
+    return {name for name, found in marks.items() if mark.items() <= found.items()}
 
 
 def require_local(out: str | Path) -> None:

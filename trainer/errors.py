@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
+SAME_MODEL = "Build the same model, or start a new run with another --out"
+
 
 class TrainerError(Exception):
     """A failure whose message says all there is to say, so that it needs no traceback."""
@@ -52,6 +54,21 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing."""
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def listing(items: list[str], most: int = 8) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def refuse_other_names(ours: Iterable[str], theirs: Iterable[str], source: str) -> None:
+    ours, theirs = set(ours), set(theirs)
+    differences = [
+        f"{words} {listing(sorted(names), 4)}"
+        for words, names in (("lacks", ours - theirs), ("has no place here for", theirs - ours))
+        if names
+    ]
+    if differences:
+        raise InputError(f"{source} is of another model: it {' and '.join(differences)}. {SAME_MODEL}")
 
 
 def number_from_env(name: str, default: float) -> float:

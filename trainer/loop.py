@@ -10,7 +10,7 @@ from trainer import Config, Result, Run, Task, learning_rate, make_accelerator, 
 def train(build: Callable[[Any], Task] | Task, config: Config) -> Result:
     """Train the task that `build(config)` returns, or resume it from `config.out`."""
     accelerator = make_accelerator(config)
-    with Run(accelerator, build, config) as run:
+    with Run(accelerator, build, config, low_memory=True) as run:  # not for a loop that keeps old gradients
         task, config = run.task, run.config
         model, optimizer = accelerator.prepare(task.model, make_optimizer(task, config))
         step = run.restore(model, optimizer)  # name here anything else that has a state_dict
@@ -18,7 +18,8 @@ def train(build: Callable[[Any], Task] | Task, config: Config) -> Result:
         # Accelerate averages over micro-batches and processes. Undo that, and divide by the true count.
         shares = accelerator.gradient_accumulation_steps * accelerator.num_processes
 
-        while run.continues(step):  # false at the end; on a signal it saves and raises Stopped
+        # Between steps: the checkpoint, then the evaluation. On a signal it saves and raises Stopped.
+        while run.continues(step, run.evaluate):
             lr = learning_rate(step, config)
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
@@ -39,9 +40,7 @@ def train(build: Callable[[Any], Task] | Task, config: Config) -> Result:
 
             if run.due(step, config.log_every):
                 run.log(step, {"train/lr": lr})
-            if run.due(step, config.eval_every):
-                run.evaluate(step)
-            if run.due(step, config.save_every) or run.wants_save:  # a new best, or --save-minutes
+            if run.due(step, config.save_every) or run.wants_save:  # after --save-minutes
                 run.save(step)
 
         return run.finish(step)

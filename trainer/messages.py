@@ -95,10 +95,6 @@ def quiet() -> Iterator[None]:
         _quiet = before
 
 
-def listing(items: list[str], most: int = 8) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
 def tallies(counts: Mapping[str, int]) -> str:
     """A name with a slash, such as unused/id, is about the field that follows it."""
 

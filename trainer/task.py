@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,10 +56,21 @@ class Task:
     flops: float | None = None
     """Forward and backward operations for each counted example or token; by default estimated from the layers."""
 
+    @property
+    def _hints(self) -> Hints:
+        return Hints()
+
 
 @dataclass(frozen=True, kw_only=True)
-class StepTraits:
-    """What a recipe knows of its step, and a pass over one batch could not show."""
+class Hints:
+    """What a run cannot learn from a task's fields or from a pass over one batch. The defaults suit any task."""
+
+    config: Any = None
+    """The one that `build` was given, with the settings that follow from the data filled in."""
+    has_pure_loss: bool = False
+    """It uses its arguments only and changes nothing, and the loop calls it as the trial does."""
+    trains_with_assets: bool = False
+    """A resume reads them, so any change to them is damage."""
 
     tokens: int = 1
     """In a usual example."""
@@ -73,18 +84,22 @@ class StepTraits:
     fast_paths: Mapping[str, Callable[[], AbstractContextManager[Any]]] = field(default_factory=dict)
     """Its own, by name. Each is on inside its block."""
 
-
-@dataclass(kw_only=True)
-class RecipeTask(Task):
-    config: Any
-    """The config that the recipe was given, with the settings that follow from the data filled in."""
-    step: StepTraits = StepTraits()
     new_head: bool = False
     """The last layer is for other classes than those of --init-from, which its shape cannot always show."""
     ends_with_the_best: bool = False
     """`model/` is the best checkpoint, also without --patience."""
     verdict: Callable[[Mapping[str, float]], str] | None = None
     """The final model's validation figures to the run's last line."""
+
+
+@dataclass(kw_only=True)
+class RecipeTask(Task):
+    config: Any
+    hints: Hints = Hints()
+
+    @property
+    def _hints(self) -> Hints:
+        return replace(self.hints, config=self.config, has_pure_loss=True, trains_with_assets=True)
 
 
 @dataclass

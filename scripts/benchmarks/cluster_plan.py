@@ -156,7 +156,7 @@ def _rehearse() -> list[list[str]]:
         optimizer.step()
         optimizer.zero_grad()
         with phase("the plan of a save, on every process"):
-            Share.of(snapshot := run._state.snapshot(), RANK, PROCESSES).metadata()
+            Share.of(snapshot := run._state.snapshot(0, {}), RANK, PROCESSES).metadata()
         messages = [json.dumps(_layout(snapshot, rank, PROCESSES)) for rank in range(PROCESSES)]
         with phase("the index, on the main process, at its first save only"):
             manifest = _manifest(PROCESSES, index_of(map(json.loads, messages)))

@@ -17,14 +17,14 @@ from benchmarks.lora import MODEL
 from benchmarks.measuring import Figures, interleaved, isolated, median, print_ratios, print_table, ratio
 from benchmarks.steps import run_ours
 from benchmarks.turns import Clock, alone
+from trainer.catalog import recipe_part
+from trainer.private.compiler import compiled_graphs
 from trainer.process import phases
-from trainer.recipes import recipe_module
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.image import augmentation
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.tabular.config import TabularConfig
-from trainer.report.speed import compiled_graphs
 from trainer.speed import head
 
 _ROW = 128
@@ -70,7 +70,7 @@ def _feed(config: ImageConfig, is_resident: bool) -> Figures:
     if not is_resident:
         augmentation.fits = lambda *_: False
     accelerator = trainer.make_accelerator(config)
-    with trainer.Run(accelerator, recipe_module("image").build, config) as run:
+    with trainer.Run(accelerator, recipe_part("image", "task").build, config) as run:
         run.restore(*accelerator.prepare(run.task.model, trainer.make_optimizer(run.task, run.config)))
         next(run.batches)
         began, images = time.process_time(), 0
@@ -93,7 +93,7 @@ def feed(data: Path, rounds: int) -> None:
 def _graphs_by_step(config: Any) -> list[str]:
     seen: list[int] = []
     with phases.listening(lambda phase: seen.append(compiled_graphs()) if phase == "optimizer" else None):
-        trainer.train(recipe_module(config._recipe).build, config)
+        trainer.train(recipe_part(config._recipe, "task").build, config)
     per_step = len(seen) / config.steps
     first, evaluated = seen[0], seen[math.ceil(per_step * (config.eval_every + 1))]
     breaks = sum(torch._dynamo.utils.counters["graph_break"].values())

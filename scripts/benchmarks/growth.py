@@ -13,8 +13,8 @@ from typing import Any
 
 import trainer
 from benchmarks.measuring import Figures, isolated, print_table
+from trainer.catalog import recipe_part
 from trainer.cli.inspection import inspect_run
-from trainer.recipes import recipe_module
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.tabular.config import TabularConfig
 
@@ -56,9 +56,9 @@ _SIZES: dict[str, tuple[int, Callable[[int], Any]]] = {
 
 def _cost(name: str, size: int) -> Figures:
     os.environ["TRAINER_CACHE"] = "cache"
-    trainer.train(recipe_module("lm").build, LMConfig(out=Path("warm-up"), **_TINY))
+    trainer.train(recipe_part("lm", "task").build, LMConfig(out=Path("warm-up"), **_TINY))
     config = _SIZES[name][1](size)
-    build, began = recipe_module(config._recipe).build, time.perf_counter()
+    build, began = recipe_part(config._recipe, "task").build, time.perf_counter()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     trainer.train(build, config)
     trainer.train(build, replace(config, steps=config.steps + 1, allow_change=True))

@@ -12,10 +12,10 @@ from benchmarks.measuring import Figures, interleaved, isolated, print_ratios
 from benchmarks.peers import DEVICE, Work, trainer_arguments
 from benchmarks.steps import run_ours
 from benchmarks.turns import Clock, alone
+from trainer.catalog import recipe_part
 from trainer.data.indexed import IndexedOrder
 from trainer.data.opening import open_data
-from trainer.devices.cpu import keep_freed_memory
-from trainer.recipes import recipe_module
+from trainer.process.allocator import keep_freed_memory
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import Example
 
@@ -83,7 +83,7 @@ def trl_packed(name: str, examples: list[Example], packs: int, length: int, cloc
 
 
 def examples_in_our_order(config: FinetuneConfig, steps: int) -> list[Example]:
-    rows: Any = open_data(recipe_module("finetune").build(config))[0]
+    rows: Any = open_data(recipe_part("finetune", "task").build(config))[0]
     return list(rows.rows(IndexedOrder(len(rows), config.seed).draw(steps * config.batch_size)))
 
 

@@ -22,10 +22,10 @@ def _stalls(background: bool = True, layers: int = 25, url: str | None = None) -
 
     def timed(run: trainer.Run, step: int) -> None:
         # In real training minutes pass before each save, so none waits for earlier background work.
-        run._saver._writer.wait()
+        run._saver._checkpointer.wait()
         began = time.perf_counter()
         save(run, step)
-        run._between_steps()  # where the checkpoint is taken
+        run._saver.save_if_requested()  # as the next `continues` would
         stalls.append(1000 * (time.perf_counter() - began))
 
     model = nn.Sequential(*(nn.Linear(2000, 2000, bias=False) for _ in range(layers)))

@@ -17,10 +17,12 @@ from benchmarks import tuned, workloads
 from benchmarks.measuring import Figures, interleaved, isolated, median, print_ratios, print_table, ratio, spread
 from benchmarks.peers import DEVICE, PEERS, Work
 from benchmarks.turns import Clock, Contender, taking_turns
+from trainer.catalog import recipe_part
 from trainer.data.batches import Batches
 from trainer.devices import cpu_linear
-from trainer.devices.cpu import keep_freed_memory, usable_cores
-from trainer.recipes import recipe_module
+from trainer.devices.cpu import usable_cores
+from trainer.private.tensors import onednn_linear
+from trainer.process.allocator import keep_freed_memory
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.lm.config import LMConfig
 from trainer.report.metrics import latest, read_metrics
@@ -80,7 +82,7 @@ def run_ours(config: Any, clock: Clock, build: Any = None, tf32: bool = True, co
         return iter(micro_batches), count
 
     def build_and_report(config: Any, *earlier: Any) -> trainer.Task:
-        task = (build or recipe_module(config._recipe).build)(config, *earlier)
+        task = (build or recipe_part(config._recipe, "task").build)(config, *earlier)
         clock.more = lambda figures: (
             {"gflops": figures["rate"] * (task.flops or math.nan) / 1e9} | _wait(config, figures)
         )
@@ -161,7 +163,7 @@ def _gpt_config(data: Path, **changes: Any) -> LMConfig:
 def gpt(data: Path, rounds: int) -> None:
     rates = {"torch.mm": partial(isolated, partial(_matmul, torch.mm))}
     if DEVICE.type == "cpu" and cpu_linear.is_faster():
-        rates["oneDNN"] = partial(isolated, partial(_matmul, cpu_linear.product))
+        rates["oneDNN"] = partial(isolated, partial(_matmul, onednn_linear))
     before = interleaved(rates, 1)
     first: dict[str, Contender] = {
         "ours": partial(run_ours, _gpt_config(data)),

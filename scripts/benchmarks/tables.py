@@ -14,7 +14,7 @@ import numpy as np
 import trainer
 from benchmarks.measuring import Figures, isolated, print_table
 from benchmarks.public_tables import TUNED_ON, UNSEEN, PublicTable, split
-from trainer.config import former_defaults
+from trainer.formats.records import stored_defaults
 from trainer.recipes.tabular import task as tabular
 from trainer.recipes.tabular.config import TabularConfig
 
@@ -55,7 +55,7 @@ def _trees(table: PublicTable, frame: Any, seed: int, **settings: Any) -> Figure
 _TREES, _TUNED_TREES = "trees", "slow trees"
 _CONTENDERS: dict[str, Callable[..., Figures]] = {
     "ours": _ours,
-    "release 1": partial(_ours, **former_defaults(TabularConfig)),
+    "release 1": partial(_ours, **stored_defaults({"recipe": "tabular", "defaults": 1}, set())),
     _TREES: _trees,
     _TUNED_TREES: partial(_trees, learning_rate=0.05, max_iter=2000, early_stopping=True, n_iter_no_change=30),
 }

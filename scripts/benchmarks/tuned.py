@@ -70,7 +70,7 @@ def windows_of(tokens: Tensor, context: int, batch_size: int) -> Iterator[Batch]
 
 def cifar_pixels(data: Path, split: str) -> Batch:
     """Decoded once, as the trainer's are."""
-    from trainer.sources.cache import cached
+    from trainer.storage.cache import cached
 
     files = str(data / "cifar10" / f"{split}-*")
 

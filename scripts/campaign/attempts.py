@@ -29,13 +29,13 @@ PRELOADED = [
 # Some of these last under a millisecond, so the moment is drawn by counting function calls inside them.
 PHASES = {
     "start-up": [("trainer.run.run", "Run.__init__"), ("trainer.run.run", "Run.restore")],
-    "loading": [("trainer.data.batches", "Batches.__next__")],
+    "loading": [("trainer.data.batches", "Batches.wait_for_the_next"), ("trainer.data.batches", "Batches.__next__")],
     "a step": [
         ("accelerate", "Accelerator.backward"),
         ("trainer.run.run", "Run.guard"),
         ("trainer.run.run", "Run.log"),
     ],
-    "evaluation": [("trainer.run.validation", "Validation.evaluate")],
+    "evaluation": [("trainer.run.run", "Run.evaluate")],
     "saving": [("trainer.checkpoint.writer", "Writer._write")],
     "pruning": [("trainer.checkpoint.store", "prune")],
     "export": [("trainer.run.run", "write_final_model")],
@@ -92,15 +92,6 @@ def _watch_the_phases(plan: Plan | None, scene: Scene, calls: Counter[str]) -> N
         return watching
 
     os.register_at_fork(after_in_child=lambda: sys.setprofile(None))
-    # `Run` tells the shipped loop by its caller, and these wrappers stand in between.
-    known_loop, run = import_module("trainer.run.known_loop"), import_module("trainer.run.run")
-
-    def called_by_the_shipped_loop() -> bool:
-        caller: Any = sys._getframe(2)
-        caller = caller.f_back if caller.f_code.co_name == "watching" else caller
-        return bool(known_loop.digest_of(caller.f_code) == known_loop.SHIPPED_LOOP)
-
-    run.called_by_the_shipped_loop = called_by_the_shipped_loop  # type: ignore[attr-defined]
     for phase, places in PHASES.items():
         for module, name in places if plan is None or plan.phase == phase else ():
             *owners, last = name.split(".")

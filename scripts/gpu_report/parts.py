@@ -23,11 +23,11 @@ MODES["compiled"] = ["--precision", "fp32" if IS_REHEARSAL else "bf16", "--compi
 
 
 def tests(file: str, selection: str, session: Session) -> str:
-    simulation = os.pathsep.join([str(ROOT / "tests" / "simulation"), os.environ.get("PYTHONPATH", "")])
+    simulation = os.pathsep.join([str(ROOT / "tests" / "gpu" / "simulation"), os.environ.get("PYTHONPATH", "")])
     results = session.scratch / "results.xml"
     options = ["-m", "gpu", "-k", selection, "-p", "no:cacheprovider", "--basetemp", session.scratch / "tests"]
     env = {"PYTHONPATH": simulation} if IS_REHEARSAL else {}
-    outcome = session.python("-m", "pytest", ROOT / "tests" / file, *options, "--junit-xml", results, env=env)
+    outcome = session.python("-m", "pytest", ROOT / "tests" / "gpu" / file, *options, "--junit-xml", results, env=env)
     if not results.exists():
         return f"They did not finish: {outcome.failure}"
     cases = list(ElementTree.parse(results).iter("testcase"))
@@ -38,7 +38,7 @@ def tests(file: str, selection: str, session: Session) -> str:
         if ending.tag in ("failure", "error", "skipped")
     ]
     session.was_skipped = all(case.find("skipped") is not None for case in cases)
-    passed = f"{len(cases) - len(others)} of {len(cases)} tests of tests/{file} passed."
+    passed = f"{len(cases) - len(others)} of {len(cases)} tests of tests/gpu/{file} passed."
     return f"{passed}\n\n{table(['test', 'outcome', 'cause'], others)}" if others else passed
 
 

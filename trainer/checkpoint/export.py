@@ -9,18 +9,19 @@ from urllib.parse import quote, unquote
 
 from torch import Tensor
 
+from trainer.catalog import recipe_part
 from trainer.checkpoint import tree
 from trainer.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, write_adapter
-from trainer.checkpoint.inventory import MODEL_REMEDY, SUMMARY, Flaw, inventory_of
-from trainer.checkpoint.manifest import FORMAT, STATE
+from trainer.checkpoint.inventory import SUMMARY, Flaw, inventory_of
+from trainer.checkpoint.manifest import FORMAT, RECIPE, STATE
+from trainer.checkpoint.raw_tensor_file import MODEL_REMEDY
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.tensor_file import TensorFile, write_checked_tensors
 from trainer.errors import InputError, number_from_env
 from trainer.lazy.stored import Stored, whole
 from trainer.messages import warn
-from trainer.recipes.lm import gpt_neox
 from trainer.storage import disk
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -45,7 +46,7 @@ def extra_state_key(module_name: str) -> str:
 def checkpoint_weights(checkpoint: Checkpoint, learner: str = "") -> StateDict:
     """A state dict for the plain model, averaged if the run keeps an average. Tied tensors stand under each name."""
     prefix, state = learner_prefix(learner), checkpoint.state["learners"][learner] if learner else checkpoint.state
-    listed = set(checkpoint.names(f"{prefix}model/")) - set(state.get("unlisted", ()))
+    listed = set(checkpoint.names(f"{prefix}model/")) - set(state["unlisted"])
     weights: StateDict = {}
     for name, stored in ({name: name for name in sorted(listed)} | state["aliases"]).items():
         live, averaged = f"{prefix}model/{stored}", f"{prefix}ema/{stored}"
@@ -54,13 +55,13 @@ def checkpoint_weights(checkpoint: Checkpoint, learner: str = "") -> StateDict:
         )
     extra = checkpoint.decode(state["module_state"], on_host=True)
     for kind in ("sparse_buffers", "own_entries"):
-        weights |= checkpoint.decode(state.get(kind, {}), on_host=True)
+        weights |= checkpoint.decode(state[kind], on_host=True)
     return weights | {extra_state_key(name): value for name, value in extra.items()}
 
 
 def checkpoint_others(checkpoint: Checkpoint) -> Iterator[tuple[str, StateDict]]:
     """The state dict of each further model that the loop named, one at a time."""
-    for name in checkpoint.state.get("exported", ()):
+    for name in checkpoint.state["exported"]:
         if name in checkpoint.state["learners"]:
             yield name, checkpoint_weights(checkpoint, name)
         else:
@@ -99,7 +100,7 @@ def _copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def refuse_damage(folder: Place, flaws: list[Flaw]) -> None:
+def refuse_damage(folder: Location, flaws: list[Flaw]) -> None:
     for flaw in sorted(flaws, key=lambda flaw: not flaw.is_damage):
         if flaw.is_damage:
             raise InputError(f"the model in {folder} is damaged: {flaw.text}. {MODEL_REMEDY}")
@@ -146,11 +147,11 @@ def _shard(number: str, count: str) -> str:
     return f"model-{number}-of-{count}.safetensors"
 
 
-def has_weights(folder: Place) -> bool:
+def has_weights(folder: Location) -> bool:
     return (folder / WEIGHTS).exists() or (folder / SHARD_INDEX).exists()
 
 
-def read_model(folder: Place) -> StateDict:
+def read_model(folder: Location) -> StateDict:
     """The weights of an exported model, named as in the model that trained."""
     try:
         if (folder / ADAPTER_WEIGHTS).exists() and not has_weights(folder):
@@ -158,8 +159,8 @@ def read_model(folder: Place) -> StateDict:
         weights: StateDict = {}
         for file in _weight_files(folder):
             weights |= TensorFile(folder / file).tensors()
-        if (folder / SUMMARY).exists() and disk.read_json(folder / SUMMARY).get("layout") == gpt_neox.LAYOUT:
-            return gpt_neox.our_weights(weights, disk.read_json(folder / "config.json")["num_attention_heads"])
+        if (folder / SUMMARY).exists() and disk.read_json(folder / SUMMARY).get("layout"):  # of another library
+            return recipe_part(disk.read_json(folder / RECIPE)["recipe"], "export").own_weights(weights, folder)
         if (extra := folder / _EXTRA_STATE).exists():
             tensors = in_memory(TensorFile(extra / WEIGHTS).tensors())
             weights |= tree.decode(disk.read_json(extra / STATE), tensors.__getitem__)
@@ -168,13 +169,13 @@ def read_model(folder: Place) -> StateDict:
         raise InputError(f"cannot read the weights in {folder}: {error}. {MODEL_REMEDY}") from error
 
 
-def _weight_files(folder: Place) -> list[str]:
+def _weight_files(folder: Location) -> list[str]:
     if not (folder / SHARD_INDEX).exists():
         return [WEIGHTS]
     # By their last names, so that the index cannot lead outside the folder.
     return sorted({Path(file).name for file in disk.read_json(folder / SHARD_INDEX)["weight_map"].values()})
 
 
-def read_others(folder: Place) -> Iterator[tuple[str, StateDict]]:
+def read_others(folder: Location) -> Iterator[tuple[str, StateDict]]:
     for name in sorted(path.name for path in (folder / _OTHERS).glob("*") if has_weights(path)):
         yield unquote(name), read_model(folder / _OTHERS / name)

@@ -6,21 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
 from trainer.checkpoint.manifest import describe_file
+from trainer.checkpoint.raw_tensor_file import DamagedFile, RawTensorFile
+from trainer.formats.records import upgrade_summary
 from trainer.storage.disk import read_json
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 
 SUMMARY = "training.json"
-CHECKSUMS = "xxh3_64"
-"""In a model file's metadata, a JSON text with each tensor's checksum. Whoever saves the file anew drops it."""
-MODEL_REMEDY = "If it is a run's model/, give that run's command again, which writes it anew; else export it again"
-LONGEST_HEADER = 100_000_000  # the limit of the safetensors format
 Inventory = dict[str, Any]
 _TEXTS = (".json", ".txt", ".jinja")
 _NEEDED = ("recipe.json", "reference/adapter.safetensors")
-_BLOCK_BYTES = 16 << 20
 
 
 class Flaw(NamedTuple):
@@ -40,7 +35,7 @@ def _is_weights(name: str) -> bool:
     return re.fullmatch(r"(.*/)?(adapter_model|model(-\d+-of-\d+)?)\.safetensors", name) is not None
 
 
-def differences(folder: Place, inventory: Inventory) -> Iterator[Flaw]:
+def differences(folder: Location, inventory: Inventory) -> Iterator[Flaw]:
     for name, written in inventory.items():
         if not (folder / name).is_file():
             yield Flaw(f"{name} is missing", True)
@@ -48,22 +43,22 @@ def differences(folder: Place, inventory: Inventory) -> Iterator[Flaw]:
             yield Flaw(f"{name} is not what was written", _is_broken(folder / name))
 
 
-def read_summary(model: Place) -> dict[str, Any] | None:
+def read_summary(model: Location) -> dict[str, Any] | None:
     """None if it is missing or damaged."""
     try:
         summary = read_json(model / SUMMARY)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-    return summary if isinstance(summary, dict) and {"format", "step"} <= summary.keys() else None
+    is_sound = isinstance(summary, dict) and {"format", "step"} <= summary.keys()
+    return upgrade_summary(summary, model) if is_sound else None
 
 
-def model_flaws(model: Place, reads_the_weights: bool, rank: int = 0, ranks: int = 1) -> Iterator[Flaw]:
+def model_flaws(model: Location, reads_the_weights: bool, rank: int = 0, ranks: int = 1) -> Iterator[Flaw]:
     """Several processes may share the work."""
     if (summary := read_summary(model)) is None:
         yield Flaw(f"{SUMMARY} is {'damaged' if (model / SUMMARY).exists() else 'missing'}", True)
         return
-    # An older model has no inventory. A foreign one's names must not lead outside the folder.
-    files = summary.get("files") or {path.name: {} for path in model.glob("*") if _is_weights(path.name)}
+    files = summary["files"]  # a foreign model's names must not lead outside the folder
     names = sorted((name for name in files if ".." not in name and not Path(name).is_absolute()), key=_is_weights)
     for name in names[rank::ranks]:
         if not (path := model / name).is_file():
@@ -76,7 +71,7 @@ def model_flaws(model: Place, reads_the_weights: bool, rank: int = 0, ranks: int
             yield Flaw(f"{name} {'is damaged' if is_damage else 'is not what was written'}", is_damage)
 
 
-def _is_broken(path: Place) -> bool:
+def _is_broken(path: Location) -> bool:
     if not (content := path.read_bytes()).strip(b"\0") or (path.name.endswith(_TEXTS) and b"\0" in content):
         return True
     try:
@@ -85,30 +80,12 @@ def _is_broken(path: Place) -> bool:
         return True
 
 
-def _tensor_damage(path: Place, reads_the_weights: bool) -> str | None:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-
-        def read(start: int, count: int) -> bytearray:
-            file.seek(start)
-            file.readinto(block := bytearray(count))
-            return block
-
-        if size < 8 or size < (first := 8 + int.from_bytes(read(0, 8), "little")) or first > LONGEST_HEADER:
-            return "is cut short, or its header is damaged"
-        try:
-            header = json.loads(read(8, first - 8))
-            checksums = json.loads((header.pop("__metadata__", None) or {}).get(CHECKSUMS, "{}"))
-            offsets = {name: entry["data_offsets"] for name, entry in header.items()}
-            ranges = {name: range(start, stop, _BLOCK_BYTES) for name, (start, stop) in offsets.items()}
-        except (ValueError, KeyError, TypeError, AttributeError):
-            return "has a damaged header"
-        if first + max((own.stop for own in ranges.values()), default=0) > size:
-            return "is cut short"
-        for name in checksums.keys() & ranges.keys() if reads_the_weights else ():
-            checksum = xxhash.xxh3_64()
-            for start in ranges[name]:
-                checksum.update(read(first + start, min(_BLOCK_BYTES, ranges[name].stop - start)))
-            if checksum.hexdigest() != checksums[name]:
-                return f"has a damaged tensor, {name}"
+def _tensor_damage(path: Location, reads_the_weights: bool) -> str | None:
+    try:
+        file = RawTensorFile(path)
+        for name in file.checksums.keys() & file.entries.keys() if reads_the_weights else ():
+            for _ in file.blocks(name):
+                pass
+    except DamagedFile as damage:
+        return damage.flaw
     return None

@@ -9,7 +9,7 @@ from typing import Any
 from trainer.errors import InputError
 from trainer.storage.disk import read_json, remove_folder
 from trainer.storage.lease import LEASES
-from trainer.storage.locations import Place, RemotePath
+from trainer.storage.locations import Location, RemotePath
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -26,13 +26,13 @@ def rank_files(rank: int) -> tuple[str, str]:
     return f"rank-{rank:05d}.safetensors", f"rank-{rank:05d}.json"
 
 
-def _step_folders(root: Place) -> dict[int, Place]:
+def _step_folders(root: Location) -> dict[int, Location]:
     """By step, oldest first."""
     named = {int(path.name[5:]): path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)}
     return {step: named[step] for step in sorted(named)}
 
 
-def list_checkpoints(root: Place) -> dict[int, Place]:
+def list_checkpoints(root: Location) -> dict[int, Location]:
     """By step, oldest first. On a disk a checkpoint exists once it has its name, and on a store with its manifest."""
     folders = _step_folders(root)
     if isinstance(root, Path) and not (root.parent / LEASES).exists():  # as a mounted store or its copy has
@@ -40,7 +40,7 @@ def list_checkpoints(root: Place) -> dict[int, Place]:
     return {step: folder for step, folder in folders.items() if (folder / MANIFEST).exists()}
 
 
-def remove_checkpoint(folder: Place) -> None:
+def remove_checkpoint(folder: Location) -> None:
     if isinstance(folder, Path):
         remove_folder(folder)
     else:
@@ -48,7 +48,7 @@ def remove_checkpoint(folder: Place) -> None:
         folder.remove_tree()
 
 
-def clear_half_uploads(root: Place) -> None:
+def clear_half_uploads(root: Location) -> None:
     if isinstance(root, RemotePath):
         for folder in _step_folders(root).values():
             if not (folder / MANIFEST).exists():
@@ -66,7 +66,7 @@ def _checksum_of(index: Any) -> str:
     return hashlib.sha256(json.dumps(index, separators=(",", ":")).encode()).hexdigest()
 
 
-def describe_file(path: Place) -> dict[str, Any]:
+def describe_file(path: Location) -> dict[str, Any]:
     size, checksum = path.stat().st_size, hashlib.sha256()
     with path.open("rb") as file:
         for start in range(0, size, _BLOCK_BYTES):
@@ -75,14 +75,14 @@ def describe_file(path: Place) -> dict[str, Any]:
     return {"bytes": size, "sha256": checksum.hexdigest()}
 
 
-def refuse_newer(path: Place, version: Any) -> None:
+def refuse_newer(path: Location, version: Any) -> None:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(
             f"{path} has format {version}, and this release reads up to format {FORMAT}. Upgrade accelerate-trainer"
         )
 
 
-def find_damage(folder: Place, rank: int = 0, ranks: int = 1) -> str | None:
+def find_damage(folder: Location, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with the checkpoint, if anything. Several processes may share the work."""
     try:
         manifest = read_json(folder / MANIFEST)

@@ -15,10 +15,11 @@ from trainer.checkpoint.index import Layout, index_of, parts_within
 from trainer.checkpoint.manifest import MANIFEST, STATE, rank_files
 from trainer.checkpoint.tensor_file import CODES, DTYPES, TensorFile
 from trainer.errors import InputError
+from trainer.formats.checkpoints import upgrade_state
 from trainer.lazy.stored import Stored
 from trainer.parallel.piece import Piece
 from trainer.storage.disk import read_json
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 
 _MOST_OPEN_FILES = 128
 
@@ -26,10 +27,10 @@ _MOST_OPEN_FILES = 128
 class Checkpoint:
     """An open checkpoint that has passed `find_damage`."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder, manifest = folder, read_json(folder / MANIFEST)
         self.processes: int = manifest["processes"]
-        self.state: dict[str, Any] = read_json(folder / STATE)
+        self.state: dict[str, Any] = upgrade_state(read_json(folder / STATE))
         self._files: dict[int, TensorFile] = {}
         self._index = manifest.get("tensors") or index_of(map(self._layout, range(self.processes)))
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(entry["shape"]) for name, entry in self._index.items()}

@@ -3,14 +3,14 @@
 import heapq
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 from torch import Tensor
 
 from trainer.checkpoint.index import Layout
-from trainer.checkpoint.manifest import STATE, rank_files
+from trainer.checkpoint.manifest import FORMAT, STATE, rank_files
 from trainer.checkpoint.tensor_file import CODES
 from trainer.parallel.piece import Piece
 
@@ -24,6 +24,8 @@ class Snapshot:
     state: dict[str, Any]
     rank_state: dict[str, Any]
     must_be_finite: set[str]
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Further entries of state.json, on which no exported model depends."""
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Share:
     tensors: dict[str, Tensor]
     layout: Layout
     texts: dict[str, str]
+    state_without_notes: str
     must_be_finite: set[str]
 
     @staticmethod
@@ -45,9 +48,18 @@ class Share:
         }
         texts = {rank_files(rank)[1]: json.dumps(snapshot.rank_state)}
         if rank == 0:
-            texts[STATE] = json.dumps(snapshot.state, indent=1)
+            texts[STATE] = json.dumps(
+                {"format": FORMAT, "step": snapshot.step} | snapshot.notes | snapshot.state, indent=1
+            )
         tensors = {name: piece.data for name, piece in pieces.items()}
-        return Share(snapshot.step, tensors, layout, texts, snapshot.must_be_finite)
+        return Share(
+            snapshot.step,
+            tensors,
+            layout,
+            texts,
+            json.dumps(snapshot.state if rank == 0 else None),
+            snapshot.must_be_finite,
+        )
 
     def metadata(self) -> dict[str, str]:
         """Where each partial tensor belongs."""
@@ -56,7 +68,7 @@ class Share:
 
     def new_digest(self) -> Any:
         """It lacks the tensors' bytes."""
-        return xxhash.xxh3_128(json.dumps([self.texts, self.layout]).encode())
+        return xxhash.xxh3_128(json.dumps([self.state_without_notes, self.layout]).encode())
 
 
 def _own_pieces(pieces: dict[str, Piece], rank: int, processes: int) -> dict[str, Piece]:

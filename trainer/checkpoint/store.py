@@ -12,7 +12,7 @@ from trainer.errors import InputError
 from trainer.messages import warn
 from trainer.parallel.ranks import Ranks
 from trainer.storage import disk
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 from trainer.storage.shared_disk import look_afresh
 
 DAMAGED = "damaged-"
@@ -20,14 +20,13 @@ DAMAGED = "damaged-"
 
 @dataclass
 class PendingCheckpoint:
-    """A checkpoint on its way."""
-
     name: str
     confirm: Callable[[], None] = lambda: None
     """The main process calls it once the checkpoint exists."""
     best: str | None = None
     keep: int = 1
     """The name of the best checkpoint so far, and how many of the newest stay beside it."""
+    is_interim: bool = False
 
 
 class Store:
@@ -44,17 +43,17 @@ class Store:
             folder.mkdir(exist_ok=True)
         return draft
 
-    def publish(self, delivery: PendingCheckpoint, manifest: dict[str, Any], ranks: Ranks) -> None:
+    def publish(self, pending: PendingCheckpoint, manifest: dict[str, Any], ranks: Ranks) -> None:
         """Every process calls this once all drafts are complete. Only the main one has the whole manifest."""
-        ranks.on_main(lambda: self._rename(delivery, manifest))
+        ranks.on_main(lambda: self._rename(pending, manifest))
 
-    def _rename(self, delivery: PendingCheckpoint, manifest: dict[str, Any]) -> None:
-        folder = self.root / delivery.name
+    def _rename(self, pending: PendingCheckpoint, manifest: dict[str, Any]) -> None:
+        folder = self.root / pending.name
         disk.write_json(disk.scratch_for(folder) / MANIFEST, manifest)
         if folder.exists():
             disk.remove_folder(folder)
         disk.publish(disk.scratch_for(folder), folder)
-        delivery.confirm()
+        pending.confirm()
 
     def discard(self, name: str) -> None:
         shutil.rmtree(disk.scratch_for(self.root / name), ignore_errors=True)
@@ -66,9 +65,9 @@ class Store:
         """For what has failed after `publish` returned."""
 
 
-def newest_sound(root: Place, ranks: Ranks) -> Place | None:
+def newest_sound(root: Location, ranks: Ranks) -> Location | None:
     """Damaged ones that are newer are set aside. If none is sound, nothing is touched."""
-    damaged: dict[Place, str] = {}
+    damaged: dict[Location, str] = {}
     for name in reversed(ranks.on_main(lambda: [path.name for path in list_checkpoints(root).values()])):
         if (damage := shared_damage(root / name, ranks)) is None:
             ranks.on_main(lambda: _set_aside(damaged))
@@ -83,26 +82,27 @@ def newest_sound(root: Place, ranks: Ranks) -> Place | None:
     return None
 
 
-def shared_damage(folder: Place, ranks: Ranks) -> str | None:
+def shared_damage(folder: Location, ranks: Ranks) -> str | None:
     if isinstance(folder, Path):
         look_afresh(folder)
     return next(filter(None, ranks.each(lambda: find_damage(folder, ranks.rank, ranks.size))), None)
 
 
-def prune(root: Place, keep: int, best: int | None) -> int:
+def prune(root: Location, keep: int, best: int | None, interim: int | None = None) -> int:
     """Call it when the newest checkpoint is known to be sound, and no other is being uploaded.
 
-    Returns how many more can come before one has to go. Until then a run that keeps many need not list them all.
+    That of the step `interim` stays and does not count. Returns how many more can come before one has to go.
+    Until then a run that keeps many need not list them all.
     """
     checkpoints = list_checkpoints(root)
-    for step, folder in list(checkpoints.items())[:-keep]:
+    for step in [step for step in checkpoints if step != interim][:-keep]:
         if step != best:
-            remove_checkpoint(folder)
+            remove_checkpoint(checkpoints[step])
     clear_half_uploads(root)
     return max(keep - len(checkpoints), 0)
 
 
-def _set_aside(damaged: dict[Place, str]) -> None:
+def _set_aside(damaged: dict[Location, str]) -> None:
     for folder, damage in damaged.items():
         names = (f"{DAMAGED}{folder.name}{'' if number == 1 else f'-{number}'}" for number in itertools.count(1))
         aside = next(name for name in names if not folder.with_name(name).exists())

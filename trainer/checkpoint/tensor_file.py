@@ -1,16 +1,10 @@
-"""safetensors files, read and written in chunks.
-
-The library's own reader maps a file, whose pages then count as this process's memory, and reads from no object store.
-Its writer needs all tensors in memory at once.
-"""
+"""safetensors files, read and written in chunks. The library's own writer needs all tensors in memory at once."""
 
 import hashlib
 import json
 import math
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +13,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from trainer.checkpoint.inventory import CHECKSUMS, LONGEST_HEADER, MODEL_REMEDY
+from trainer.checkpoint.raw_tensor_file import CHECKSUMS, RawTensorFile
 from trainer.errors import InputError
-from trainer.lazy.stored import CHUNK_BYTES, Stored, bytes_of
+from trainer.lazy.stored import Stored, bytes_of
 from trainer.process import progress
-from trainer.storage.locations import Place
 
 _CODES = {
     "bool": "BOOL",
@@ -42,52 +35,20 @@ CODES: dict[torch.dtype, str] = {getattr(torch, name): code for name, code in _C
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
-class TensorFile:
-    def __init__(self, path: Place, stays_open: bool = True) -> None:
-        """A local file that stays open can be read also after a running job has pruned it."""
-        self.path, self._file = path, path.open("rb") if stays_open else None
-        if self._file is not None:
-            weakref.finalize(self, self._file.close)
-        try:
-            length = int.from_bytes(self._bytes(0, 8), "little")
-            if length > LONGEST_HEADER:
-                raise ValueError("its header is too long")
-            self._entries, self._first_byte = json.loads(self._bytes(8, length)), 8 + length
-            self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
-            self._checksums: dict[str, str] = json.loads(self.metadata.get(CHECKSUMS, "{}"))
-            if (end := max((entry["data_offsets"][1] for entry in self._entries.values()), default=0)) > 0:
-                self._bytes(self._first_byte + end - 1, 1)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is no safetensors file: {error}. Restore it") from error
-
+class TensorFile(RawTensorFile):
     def tensors(self) -> dict[str, Stored]:
-        return {name: self.tensor(name) for name in self._entries}
+        return {name: self.tensor(name) for name in self.entries}
 
     def tensor(self, name: str) -> Stored:
-        entry = self._entries[name]
+        entry = self.entries[name]
         dtype, (start, stop) = DTYPES.get(entry["dtype"]), entry["data_offsets"]
         if dtype is None or stop - start != math.prod(entry["shape"]) * dtype.itemsize:
             raise InputError(f"{name} in {self.path} is damaged, or {entry['dtype']} cannot be read. Restore that file")
         return Stored(tuple(entry["shape"]), dtype, partial(self._read, name, dtype))
 
     def _read(self, name: str, dtype: torch.dtype, start: int, stop: int) -> Iterator[Tensor]:
-        """A tensor that is read whole is held against its checksum on the way."""
-        size, (first, end) = dtype.itemsize, self._entries[name]["data_offsets"]
-        checksum = xxhash.xxh3_64() if name in self._checksums and (stop - start) * size == end - first else None
-        for at in range(start * size, stop * size, CHUNK_BYTES):
-            block = self._bytes(self._first_byte + first + at, min(CHUNK_BYTES, stop * size - at))
-            if checksum:
-                checksum.update(block)
+        for block in self.blocks(name, start * dtype.itemsize, stop * dtype.itemsize):
             yield torch.frombuffer(block, dtype=dtype)
-        if checksum and checksum.hexdigest() != self._checksums[name]:
-            raise InputError(f"{self.path} has a damaged tensor, {name}. {MODEL_REMEDY}")
-
-    def _bytes(self, offset: int, count: int) -> bytearray:
-        with nullcontext(self._file) if self._file else self.path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(found := bytearray(count)) != count:
-                raise InputError(f"{self.path} is cut short. Restore it")
-        return found
 
 
 def write_tensors(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainer.devices.device import default_device
 from trainer.errors import InputError
+from trainer.private.tensors import sparse_parts
 
 _UNSTORABLE = (torch.complex32, torch.complex128)
 
@@ -44,8 +45,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor], holder: str = "a c
             "the model before accelerator.prepare, prepare the copy too, and name it in run.restore"
         )
     if isinstance(value, Tensor) and value.is_sparse:
-        # As it is: coalescing would change the order of later sums.
-        return {"$sparse": each([value._indices(), value._values(), list(value.shape)])}
+        return {"$sparse": each([*sparse_parts(value), list(value.shape)])}
     if isinstance(value, Tensor) and value.layout == torch.strided:
         return {"$tensor" if value.is_cpu else "$device_tensor": stored(value)}
     if isinstance(value, bytes):

@@ -29,7 +29,7 @@ from trainer.storage.locations import RemotePath
 
 @dataclass
 class _Upload:
-    delivery: PendingCheckpoint
+    pending: PendingCheckpoint
     manifest: dict[str, Any]
     is_settled: bool = False
     """The main process has decided whether it is uploaded."""
@@ -59,27 +59,30 @@ class Uploads(Store):
             folder.mkdir(exist_ok=True)
         return self.drafts / name
 
-    def publish(self, delivery: PendingCheckpoint, manifest: dict[str, Any], ranks: Ranks) -> None:
-        for name in ranks.on_main(lambda: self._drop_outdated_by(delivery)):
+    def publish(self, pending: PendingCheckpoint, manifest: dict[str, Any], ranks: Ranks) -> None:
+        for name in ranks.on_main(lambda: self._drop_outdated_by(pending)):
             self.discard(name)
         with self._changed:
-            self._waiting.append(upload := _Upload(delivery, manifest))
-            self._newest = delivery.name
+            self._waiting.append(upload := _Upload(pending, manifest))
+            self._newest = pending.name
         self._turns.put(upload)
 
     def _drop_outdated_by(self, newest: PendingCheckpoint) -> list[str]:
         with self._changed:
             unsettled = [upload for upload in reversed(self._waiting) if not upload.is_settled]
-            dropped = [upload for upload in unsettled[newest.keep - 1 :] if upload.delivery.name != newest.best]
+            interim = [upload for upload in unsettled if upload.pending.is_interim]
+            ordinary = [upload for upload in unsettled if not upload.pending.is_interim]
+            outdated = ordinary[newest.keep - (not newest.is_interim) :]
+            dropped = [upload for upload in interim + outdated if upload.pending.name != newest.best]
             for upload in dropped:
                 upload.is_settled = upload.is_dropped = True
                 upload.manifest = {}
-        if dropped and not self._has_dropped:
+        if not self._has_dropped and any(not upload.pending.is_interim for upload in dropped):
             self._has_dropped = True
             warn(
                 "the store takes checkpoints more slowly than they come, so those that --keep would prune are left out"
             )
-        return [upload.delivery.name for upload in dropped]
+        return [upload.pending.name for upload in dropped]
 
     def discard(self, name: str) -> None:
         shutil.rmtree(self.drafts / name, ignore_errors=True)
@@ -89,7 +92,7 @@ class Uploads(Store):
         while (upload := self._turns.get()) is not None:
             try:
                 if self._error is None and self._ranks.on_main(partial(self._begin, upload)):
-                    self._ranks.each(partial(self._send_files, upload.delivery.name))
+                    self._ranks.each(partial(self._send_files, upload.pending.name))
                     self._ranks.on_main(partial(self._complete, upload))
             except OSError as error:
                 self._error = TrainerError(f"cannot upload to {self.root}: {error}. Give the same command again")
@@ -102,8 +105,6 @@ class Uploads(Store):
     def _begin(self, upload: _Upload) -> bool:
         with self._changed:
             upload.is_settled = True
-        if not upload.is_dropped:
-            (self.root / upload.delivery.name / MANIFEST).unlink()  # that of a provisional checkpoint of this step
         return not upload.is_dropped
 
     def _send_files(self, name: str) -> None:
@@ -113,11 +114,11 @@ class Uploads(Store):
 
     def _complete(self, upload: _Upload) -> None:
         self._send_logs()  # first, so that a checkpoint always has its curve
-        (self.root / upload.delivery.name / MANIFEST).write_bytes(json.dumps(upload.manifest).encode())
+        (self.root / upload.pending.name / MANIFEST).write_bytes(json.dumps(upload.manifest).encode())
         with self._changed:
             if upload is self._waiting[-1]:
                 self._newest = None
-        upload.delivery.confirm()
+        upload.pending.confirm()
 
     def wait(self, timeout: float | None = None) -> None:
         with self._changed, progress.waiting_for("a checkpoint to be uploaded"):
@@ -125,9 +126,9 @@ class Uploads(Store):
                 if self._changed.wait_for(lambda: not self._waiting, 1):
                     break
                 if waited == 5:
-                    say(f"waiting for {self._waiting[-1].delivery.name} to reach {self.root}")
+                    say(f"waiting for {self._waiting[-1].pending.name} to reach {self.root}")
                 if time.monotonic() - self.root.connection.answered_at < 2:  # as to the lease, beside a slow upload
-                    progress.ask_for_patience()
+                    progress.may_be_made()
         self.raise_if_failed()
 
     def raise_if_failed(self) -> None:

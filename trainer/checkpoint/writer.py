@@ -35,23 +35,23 @@ class Writer:
         self._error: BaseException | None = None
         self._abandoned = False
 
-    def start(self, snapshot: Snapshot, delivery: PendingCheckpoint) -> None:
+    def start(self, snapshot: Snapshot, pending: PendingCheckpoint) -> None:
         """Copy the state and return."""
         self._finish_writing()
         share = self._share(snapshot)
         self._staging.copy(share.tensors)
         share.tensors = self._staging.tensors
-        self._in_background(partial(self._write, share, delivery))
+        self._in_background(partial(self._write, share, pending))
 
-    def write(self, snapshot: Snapshot, delivery: PendingCheckpoint) -> None:
+    def write(self, snapshot: Snapshot, pending: PendingCheckpoint) -> None:
         """Return when the checkpoint exists. It is written from the live state, which takes no second copy."""
         self._finish_writing()
         with waiting_for(A_CHECKPOINT):
-            self._write(self._share(snapshot), delivery)
+            self._write(self._share(snapshot), pending)
             self.store.wait()
 
     def holds(self, snapshot: Snapshot) -> bool:
-        """Whether this process's share of the snapshot is, bit for bit, what it wrote last."""
+        """Whether this process's share of the snapshot is, but for its notes, what it wrote last."""
         self._finish_writing()
         if not self._last_digest:
             return False
@@ -108,18 +108,18 @@ class Writer:
     def _share(self, snapshot: Snapshot) -> Share:
         return Share.of(snapshot, self._ranks.rank, self._ranks.size)
 
-    def _write(self, share: Share, delivery: PendingCheckpoint) -> None:
+    def _write(self, share: Share, pending: PendingCheckpoint) -> None:
         ranks = self._ranks
         try:
-            written = ranks.each(partial(self._write_files, share, delivery.name))
+            written = ranks.each(partial(self._write_files, share, pending.name))
             files = {name: entry for own in written for name, entry in own.items()}
             manifest = make_manifest(share.step, ranks.size, files, self._index(share.layout))
             if ranks.everywhere(not self._abandoned):
                 with self._explained(share.step):
-                    self.store.publish(delivery, manifest, ranks)
+                    self.store.publish(pending, manifest, ranks)
         except BaseException:
             if ranks.is_main:
-                self.store.discard(delivery.name)
+                self.store.discard(pending.name)
             raise
 
     def _write_files(self, share: Share, name: str) -> dict[str, Any]:

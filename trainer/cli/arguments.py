@@ -10,8 +10,9 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from trainer.cli.help import Flag, field_docs, help_text
-from trainer.config import SHAPE, Config, flag, former_defaults, marked, require_local
+from trainer.config import SHAPE, Config, flag, marked, require_local
 from trainer.errors import InputError, suggestion
+from trainer.formats.records import stored_defaults
 from trainer.messages import say
 from trainer.predict.recipe_file import read_recipe
 from trainer.run.folder import RunFolder
@@ -63,7 +64,7 @@ def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -
     layered = _inherited(kind, init_from, out, url) | layered
     given = {_name_of(word).removeprefix("no_") for word in words} | {_name_of(word) for word in words}
     layered = _apart_from(given, layered)
-    layered = _former(kind, out, given | layered.keys()) | layered
+    layered = _of_the_stored_run(kind, out, given | layered.keys()) | layered
 
     for name in given | layered.keys():
         if name in _PARTNERS:  # also over a default of the script's
@@ -164,17 +165,14 @@ def _inherited(kind: type[Config], init_from: str | None, out: str | Path, url: 
         return {}
     if not (assets := (url and RunFolder(url).earlier_assets(None)) or RunFolder(out).earlier_assets(init_from)):
         return {}
-    theirs = former_defaults(kind) | read_recipe(assets)["settings"]
+    theirs = read_recipe(assets)["settings"]
     return {name: theirs[name] for name in sorted(marked(kind, SHAPE)) if theirs.get(name) is not None}
 
 
-def _former(kind: type[Config], out: str | Path, given: set[str]) -> dict[str, Any]:
-    """A new default changes neither a run that began before it, nor a command that counted on the old one."""
-    former = _apart_from(given, former_defaults(kind))
-    if former and RunFolder(out).has_former_defaults():
-        return former
-    splits_the_batch = {"micro_batch_size", "grad_accum"} <= given
-    return {"batch_size": former["batch_size"]} if splits_the_batch and "batch_size" in former else {}
+def _of_the_stored_run(kind: type[Config], out: str | Path, given: set[str]) -> dict[str, Any]:
+    """A new default does not change a run that began before it."""
+    record = RunFolder(out).begun()
+    return _apart_from(given, stored_defaults(record, given)) if record and record["recipe"] == kind._recipe else {}
 
 
 def _apart_from(given: set[str], values: dict[str, Any]) -> dict[str, Any]:

@@ -14,14 +14,14 @@ from trainer.checkpoint.manifest import folder_name
 from trainer.cli.probes import Coupled, Failed, Probes, Skipped
 from trainer.config import Config
 from trainer.data.fingerprint import digest
-from trainer.devices.device import default_device
+from trainer.devices.device import cublas_workspace, default_device
 from trainer.errors import NotDeterministic, Stopped, TrainerError
 from trainer.lazy.stored import whole
 from trainer.loop import train
 from trainer.messages import quiet, say
+from trainer.process.host import in_turn, restoring
 from trainer.run.folder import RunFolder
 from trainer.seeding import borrowed_globals
-from trainer.speed.determinism import reserve_cublas_workspace
 from trainer.task import Build, Loop, Task
 from trainer.training.setup import set_up
 
@@ -30,9 +30,14 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
     """Print a line for each check, and raise TrainerError if any fails. The run folder is left alone."""
     config, loop = config or Config(), loop or train
     config.validate()
-    reserve_cublas_workspace()
     config, fresh = replace(config, compile=False), _fresh_tasks(build)
-    with tempfile.TemporaryDirectory() as scratch, borrowed_globals(default_device()):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        in_turn(),
+        restoring(),
+        cublas_workspace(),
+        borrowed_globals(default_device()),
+    ):
         earlier = RunFolder(scratch).earlier(config.init_from)
         probes = Probes(setup := set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None), earlier))
         runs = _ShortRuns(fresh, config, loop, Path(scratch), whole_validation=setup.task.metrics is not None)

@@ -9,12 +9,12 @@ import tyro
 from tyro.conf import Positional
 
 from trainer import __version__
+from trainer.catalog import recipe_configs, recipe_part
 from trainer.cli.arguments import parse
 from trainer.cli.early_stop import answering_stops
 from trainer.cli.script import exit_after, run
 from trainer.errors import InputError, require, suggestion
 from trainer.messages import say, to_stderr
-from trainer.recipes import CONFIGS, recipe_module
 
 Which = Annotated[str | None, tyro.conf.arg(metavar="{last,best,STEP}")]
 Json = Annotated[bool, tyro.conf.arg(name="json")]
@@ -23,9 +23,10 @@ Json = Annotated[bool, tyro.conf.arg(name="json")]
 @answering_stops()
 def train_recipe(words: list[str], program: str = "trainer train") -> None:
     """Train a recipe, or resume it."""
-    if (name := _chosen(words, {name: kind.__doc__ for name, kind in CONFIGS.items()}, program, "RECIPE")) is not None:
-        config, mode = parse(CONFIGS[name], words[1:], f"{program} {name}")
-        run(recipe_module(name).build, config, mode)
+    configs = recipe_configs()
+    if (name := _chosen(words, {name: kind.__doc__ for name, kind in configs.items()}, program, "RECIPE")) is not None:
+        config, mode = parse(configs[name], words[1:], f"{program} {name}")
+        run(recipe_part(name, "task").build, config, mode)
 
 
 def evaluate(
@@ -111,7 +112,7 @@ def predict(
         trained = load(run, checkpoint)
         sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         rows = trained.predict(*inputs, encoding=encoding, separator=separator, **sampling)
-    print_predictions(rows, format, continues=trained.recipe == "lm")
+    print_predictions(rows, format, continues=trained._predictor.continues)
 
 
 def export(

@@ -19,10 +19,12 @@ def answering_stops() -> Iterator[None]:
     """A run listens for itself while it lasts."""
     over = threading.Event()
 
-    def interrupt(number: int, _frame: Any) -> None:
+    def interrupt(number: int, frame: Any) -> None:
+        if handler := listener.programs_handler(number):
+            handler(number, frame)
         raise Interrupted(_stop(number))
 
-    def insist() -> None:
+    def exit_if_swallowed() -> None:
         while not (number := listener.first(wait=0.2)):
             if over.is_set():
                 return
@@ -33,7 +35,7 @@ def answering_stops() -> Iterator[None]:
     listener = Listener(interrupt)
     try:
         with listener:
-            threading.Thread(target=insist, name="early stop", daemon=True).start()
+            threading.Thread(target=exit_if_swallowed, name="early stop", daemon=True).start()
             yield
     except Interrupted as interruption:
         raise interruption.reason from None

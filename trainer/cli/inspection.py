@@ -10,11 +10,12 @@ from trainer.checkpoint.manifest import STATE, find_damage, folder_name, list_ch
 from trainer.cli.output import print_table, shown
 from trainer.config import flag
 from trainer.errors import InputError
+from trainer.formats.checkpoints import upgrade_state
 from trainer.messages import say
 from trainer.report.metrics import Record, best_record, latest, loss_of_lines, monitored, read_metrics, validation_sets
 from trainer.run.folder import RunFolder
 from trainer.storage.disk import read_json
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 
 
 def inspect_run(path: Path) -> dict[str, Any]:
@@ -61,12 +62,12 @@ def _damage(folder: RunFolder, in_the_model: str | None, lines: list[Record], ne
     found = [f"{text}. The run's command writes it anew" for text in found]
     with suppress(FileNotFoundError):  # a running job has pruned it
         if newest is not None:
-            expected = read_json(folder.checkpoints / folder_name(newest) / STATE).get("lines_before", 0)
+            expected = upgrade_state(read_json(folder.checkpoints / folder_name(newest) / STATE))["lines_before"]
             found += filter(None, [loss_of_lines(folder.path, lines, newest - 1, expected)])
     return found
 
 
-def _resume_command(path: Place, record: dict[str, Any]) -> str:
+def _resume_command(path: Location, record: dict[str, Any]) -> str:
     launch = record["launch"]
     moved = (
         isinstance(path, Path) and (Path(launch["directory"]) / record["settings"]["out"]).resolve() != path.resolve()

@@ -4,8 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
-from trainer.errors import InputError
-from trainer.messages import listing, say
+from trainer.errors import InputError, listing
+from trainer.messages import say
 
 _TEMPLATE = Path(__file__).with_name("template")
 _PACKAGE = Path(__file__).parent.parent

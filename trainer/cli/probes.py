@@ -26,8 +26,7 @@ from trainer.data.orders import training_jobs
 from trainer.data.placement import map_tensors, to_device
 from trainer.data.records import Tally
 from trainer.devices.device import default_device
-from trainer.errors import TrainerError
-from trainer.messages import listing
+from trainer.errors import TrainerError, listing
 from trainer.parallel.buffers import held_still
 from trainer.parallel.gradients import clip_any
 from trainer.parallel.ranks import Ranks

@@ -17,10 +17,10 @@ from trainer.cli.output import print_table
 from trainer.config import Config
 from trainer.devices.device import default_device, peak_memory
 from trainer.messages import quiet, say
+from trainer.private.compiler import compiled_graphs
 from trainer.process import phases
-from trainer.report.speed import compiled_graphs
 from trainer.speed.estimates import compiles_by_default
-from trainer.task import Build, Loop, RecipeTask, Task
+from trainer.task import Build, Loop, Task
 
 _PHASES = ("data", "forward", "backward", "optimizer")
 _WARM_STEPS, _TIMED_SECONDS, _TRACED_STEPS = 2, 1.5, 3
@@ -56,11 +56,11 @@ class _Trial:
         def measured_build(*given: Any) -> Task:
             task = build(*given)
             self.state_bytes = sum(p.nbytes * (4 if p.requires_grad else 1) for p in task.model.parameters())
-            if isinstance(task, RecipeTask) and task.config.compile is None:  # as the real run would decide
+            if (settled := task._hints.config) and settled.compile is None:  # as the real run would decide
                 rows = len(task.train_data) if isinstance(task.train_data, Sized) else None
-                real = replace(task.config, steps=asked.steps, epochs=asked.epochs)._resolved(1, 1, rows)
-                task.config.compile = compiles_by_default(task, real)
-            self.could_compile = not getattr(task, "config", config).compile
+                real = replace(settled, steps=asked.steps, epochs=asked.epochs)._resolved(1, 1, rows)
+                settled.compile = compiles_by_default(task, real)
+            self.could_compile = not (settled or config).compile
             return replace(task, flops=task.flops or 0.0)
 
         asked = config

@@ -21,6 +21,7 @@ from trainer.data.mixture import Mixture
 from trainer.data.orders import training_jobs
 from trainer.data.records import Tally
 from trainer.errors import InputError
+from trainer.formats.streams import stream_reader
 from trainer.messages import say
 from trainer.report.console import figures
 from trainer.report.metrics import read_metrics
@@ -34,9 +35,9 @@ from trainer.training.setup import Setup, set_up
 
 
 def replay(build: Build, config: Config, step: int) -> None:
-    folder = RunFolder(config._store_url or config.out).where_it_counts()
+    folder = RunFolder(config.checkpoints or config.out).where_it_counts()
     config = replace(folder.with_its_warmup(config), micro_batch_size=None, grad_accum=None)
-    setup = set_up(build, config, folder.earlier(config.init_from), release_1_order=folder.has_release_1_order())
+    setup = set_up(build, config, folder.earlier(config.init_from), as_stream=stream_reader(folder.begun()))
     allowed_changes(folder, setup.config, setup.fingerprints())  # with other settings it would show other examples
     if not 1 <= step <= (setup.config.steps or 0):
         raise InputError(f"--replay {step} is outside the run, whose steps are 1 to {setup.config.steps}")

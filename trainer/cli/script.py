@@ -13,6 +13,7 @@ from trainer.cli.early_stop import answering_stops
 from trainer.config import Config
 from trainer.errors import Stopped, TrainerError
 from trainer.messages import flush_or_drop, output_may_be_lost, require_written_output, say, write_line
+from trainer.process.host import owning_the_process
 from trainer.task import Build, Loop
 
 
@@ -24,13 +25,11 @@ def main(build: Build, config: type[Config] | Config = Config, loop: Loop | None
 def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> None:
     from trainer.loop import train
     from trainer.process.stopping import StoppedAtTheEnd
-    from trainer.run.known_loop import is_the_shipped_loop
 
-    loop = loop or train
     if not (mode.check or mode.profile or mode.replay is not None):
-        # A run's output is its folder. Its lines may be lost, and the shipped loop has nothing to do after its end.
-        with output_may_be_lost(), suppress(StoppedAtTheEnd) if is_the_shipped_loop(loop) else nullcontext():
-            loop(build, config)
+        # A run's output is its folder, so its lines may be lost. A given loop may have more to do after its run.
+        with output_may_be_lost(), nullcontext() if loop else suppress(StoppedAtTheEnd):
+            (loop or train)(build, config)
         return
     if "RANK" in os.environ:
         from trainer.process.launcher import leave_the_others
@@ -46,7 +45,7 @@ def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> N
     elif mode.profile:
         from trainer.cli.profile import profile
 
-        profile(build, config, loop)
+        profile(build, config, loop or train)
     else:
         from trainer.cli.checks import check
 
@@ -54,11 +53,12 @@ def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> N
 
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
-    """Exit 0 finished, 2 bad input, 75 stopped with a checkpoint, 130 interrupted, 1 anything else."""
+    """Take the process over. Exit 0 finished, 2 bad input, 75 stopped, 130 interrupted, 1 anything else."""
     rank = os.environ.get("RANK", "0")
     try:
         try:
-            work()
+            with owning_the_process():
+                work()
         except SystemExit as leaving:  # as after --help
             if leaving.code:
                 raise

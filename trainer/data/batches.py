@@ -38,6 +38,9 @@ class Batches:
         self._workers, self._reseeds = Workers(examples, count, device), examples.uses_globals
         self._readers = Readers(count, device)
         self._loaded: Iterator[tuple[Loaded, Position]] | None = None
+        self._jobs: Iterator[tuple[Job, Position]] | None = None
+        self._next_job: list[tuple[Job, Position]] = []
+        self._next_batch: tuple[Loaded, Position] | None = None
         self._position: Position | None = None
         self._replaced = Tally(config.skip_bad_rows)
         self.seconds_waited = 0.0
@@ -63,10 +66,21 @@ class Batches:
     def __iter__(self) -> "Batches":
         return self
 
+    def wait_for_the_next(self) -> None:
+        """For a stream's rows and the workers' batch, without moving the position.
+
+        What this process would do itself is left for `next`, since the loop may change the transform before that.
+        """
+        began = time.perf_counter()
+        if self._workers.count:
+            self._next_batch = self._next_batch or next(self._batches())
+        elif not self._next_job:
+            self._next_job.append(next(self._all_jobs()))
+        self.seconds_waited += time.perf_counter() - began
+
     def __next__(self) -> tuple[Iterator[tuple[int, Any]], int]:
         began, ranks = time.perf_counter(), self._ranks
-        self._loaded = self._loaded or self._load()
-        loaded, self._position = next(self._loaded)
+        (loaded, self._position), self._next_batch = self._next_batch or next(self._batches()), None
         if self._reseeds:  # or what the loop draws next would depend on whether workers did the loading
             seed_globals(derive(self._config.seed, "batch", self._position["examples"]))
         self.seconds_waited += time.perf_counter() - began
@@ -78,9 +92,19 @@ class Batches:
         placed = (to_device(batch, self._device) for batch in loaded.batches)
         return enumerate(placed, ranks.rank * len(loaded.batches)), count
 
+    def _all_jobs(self) -> Iterator[tuple[Job, Position]]:
+        if self._jobs is None:
+            self._jobs = training_jobs(self._task, self._data, self._config, self._position, self._ranks, self._readers)
+        return self._jobs
+
+    def _batches(self) -> Iterator[tuple[Loaded, Position]]:
+        self._loaded = self._loaded or self._load()
+        return self._loaded
+
     def _load(self) -> Iterator[tuple[Loaded, Position]]:
         config, drawn = self._config, self._position["examples"] if self._position else 0
-        jobs = training_jobs(self._task, self._data, config, self._position, self._ranks, self._readers)
+        rest = self._all_jobs()
+        jobs = iter(lambda: self._next_job.pop() if self._next_job else next(rest), None)
         # The workers stop at the run's last batch, unless the loop asks for more: one more could cost a whole window.
         if (planned := (config.steps or 0) - drawn // config.batch_size) > 0:
             yield from self._workers.run(itertools.islice(jobs, planned))
@@ -102,4 +126,4 @@ class Batches:
     def close(self) -> None:
         self._workers.close()
         self._readers.close()
-        self._loaded = None
+        self._loaded = self._jobs = self._next_batch = None

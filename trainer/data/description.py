@@ -6,7 +6,6 @@ from trainer.data.lane_order import lane_count
 from trainer.data.mixture import Mixture
 from trainer.data.opening import Data, Single, singles
 from trainer.data.stream import Stream
-from trainer.formats.streams import Release1Stream
 from trainer.messages import say, tallies, warn
 
 
@@ -21,8 +20,8 @@ def size_in_words(data: Data, most: int | None) -> str:
 def describe_training(train: Data, val: dict[str, Single], config: Config, processes: int) -> None:
     for name, data in singles(train).items():
         prefix = f"{name}: " if name else ""
-        if isinstance(data, Release1Stream):
-            say("this run keeps the order of release 1, in one lane that every process reads; --lanes plays no part")
+        if isinstance(data, Stream) and data.order_in_words:
+            say(data.order_in_words)
         elif isinstance(data, Stream):
             for line in (_lanes(data, config, processes), *data.shards.remarks):
                 say(prefix + line)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,20 +14,21 @@ from trainer.data.indexed import Rows, as_rows, hold_out
 from trainer.data.mixture import Mixture
 from trainer.data.stream import Stream, own_shards
 from trainer.errors import InputError
-from trainer.formats.streams import Release1Stream
 from trainer.task import Task
 
 Single = Rows | Stream
 Data = Single | Mixture
+StreamReader = Callable[[Any], Stream] | None
+"""In place of the usual way to read a stream, which a stored run may not have."""
 
 
-def open_data(task: Task, release_1_order: bool = False) -> tuple[Data, dict[str, Single]]:
+def open_data(task: Task, as_stream: StreamReader = None) -> tuple[Data, dict[str, Single]]:
     """The training data, and the validation sets by name. A task's only set has the empty name."""
     train: Data
     if isinstance(mixture := task.train_data, Mixture):
-        train = replace(mixture, sources={n: _single(d, f"source {n!r}", False) for n, d in mixture.sources.items()})
+        train = replace(mixture, sources={n: _single(d, f"source {n!r}", None) for n, d in mixture.sources.items()})
     else:
-        train = _single(task.train_data, "train_data", release_1_order)
+        train = _single(task.train_data, "train_data", as_stream)
     given, sets = task.val_data, dict[str, Single]()
     if isinstance(given, Mapping):
         if odd := [name for name in given if not isinstance(name, str) or not re.fullmatch(r"[^/:]+", name)]:
@@ -36,7 +37,7 @@ def open_data(task: Task, release_1_order: bool = False) -> tuple[Data, dict[str
             raise InputError('only one validation set can be "holdout". Give the others data of their own')
     for name, data in given.items() if isinstance(given, Mapping) else () if given is None else [("", given)]:
         if not _is_holdout(data):
-            sets[name] = _single(data, f"val_data[{name!r}]" if name else "val_data", release_1_order)
+            sets[name] = _single(data, f"val_data[{name!r}]" if name else "val_data", as_stream)
         elif not isinstance(train, Mixture):
             train, sets[name] = _split(train)
         else:
@@ -53,7 +54,7 @@ def _split(data: Single) -> tuple[Single, Single]:
     return data.split() if isinstance(data, Stream) else hold_out(data)
 
 
-def _single(data: Any, name: str, release_1_order: bool) -> Single:
+def _single(data: Any, name: str, as_stream: StreamReader) -> Single:
     if isinstance(data, Mixture):
         raise InputError(f"the task's {name} is a mixture, which has no end. Give its sources as a dict, by name")
     if isinstance(data, DataLoader):
@@ -69,7 +70,7 @@ def _single(data: Any, name: str, release_1_order: bool) -> Single:
             "again for each epoch. trainer.source(PATH) reads files"
         )
     if is_stream:
-        return Release1Stream.of(data) if release_1_order else _stream(data)
+        return (as_stream or _stream)(data)
     if len(data) == 0:
         raise InputError(f"the task's {name} is empty")
     return as_rows(data)

@@ -15,7 +15,6 @@ from trainer.data.opening import Data, singles
 from trainer.data.readers import Readers
 from trainer.data.slots import Drawn, Slots
 from trainer.errors import InputError
-from trainer.formats.streams import Release1Order, Release1Stream
 from trainer.parallel.ranks import Ranks
 from trainer.seeding import derive
 from trainer.task import Task
@@ -42,10 +41,8 @@ def training_jobs(
         return _indexed_jobs(IndexedOrder(len(data), config.seed, labels, examples), config.batch_size, ranks)
     if isinstance(data, Mixture):
         order = _MixtureOrder(data, config, position, ranks, readers)
-    elif isinstance(data, Release1Stream):
-        order = Release1Order(data, config, position)
     else:
-        order = LaneOrder(data, config, task.label, position, ranks, readers)
+        order = data.own_order(config, position) or LaneOrder(data, config, task.label, position, ranks, readers)
     readers.start()
     return _filled_jobs(order, examples, config, ranks)
 

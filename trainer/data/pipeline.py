@@ -1,8 +1,8 @@
-"""A `datasets.IterableDataset` taken apart into units. Every use of that library's internals is in this file.
+"""A `datasets.IterableDataset` taken apart into units.
 
 Its public `shard` and `state_dict` are not enough: sharding moves rows across a `take` or `skip` and ends an
 interleaving at other rows, and the state leaves out a shuffle's buffer. So this file reads the tree of steps behind a
-dataset, and builds a fresh tree for each unit. tests/test_pipelines.py holds each kind of step to the rows that
+dataset, and builds a fresh tree for each unit. tests/data/test_pipelines.py holds each kind of step to the rows that
 `datasets` itself gives.
 """
 
@@ -23,11 +23,20 @@ from trainer.data.fingerprint import digest
 from trainer.data.records import Tally
 from trainer.data.stream import Shards
 from trainer.data.units import Pass
-from trainer.errors import BadRecord, InputError
+from trainer.errors import InputError
+from trainer.private.streams import (
+    SourceRows,
+    Step,
+    dataset_like,
+    insides_of,
+    skip_the_final_sleep,
+    step_over,
+    steps_below,
+    walk_steps,
+)
 from trainer.seeding import borrowed_globals
-from trainer.sources.files import File, files_fingerprint
+from trainer.storage.files import File, files_fingerprint
 
-Step = Any
 Part = Callable[[], Step]
 """Builds a unit's tree. One shard of n takes `datasets` n steps to build, so none is built before it is read."""
 
@@ -43,90 +52,17 @@ _MOST_UNITS, _FEW_FILES, _MOST_UNITS_A_FILE, _MOST_COUNTED_ROWS = 4096, 64, 64, 
 _BEFORE_THE_SHUFFLE = "Call it before .shuffle() and any batched .map(), and on at most 100,000 rows"
 
 
-class _SourceRows(steps._BaseExamplesIterable):
-    """A Source's units as shards. Unlike a generator's, its state leads to a row without making those before it."""
-
-    _sleep_on_threads_shutdown = False
-
-    def __init__(
-        self, source: Any, units: list[int], finish: Callable[[Any], Any] | None, tally: Tally | None = None
-    ) -> None:
-        super().__init__()
-        self.source, self.units, self.finish, self.tally = source, units, finish, tally
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        state: Any = self._state_dict or {"unit": 0, "row": 0}
-        tally, finish = self.tally or self.source.tally(), self.finish
-        for unit in self.units[state["unit"] :]:
-            for number, row in enumerate(self.source.units[unit].rows(state["row"]), state["row"] + 1):
-                state["row"] = number
-                try:
-                    if type(row) is BadRecord:
-                        raise row
-                    row = finish(row) if finish else row
-                except BadRecord as bad:
-                    tally.corrupt(bad)
-                else:
-                    yield number, row
-            state["unit"], state["row"] = state["unit"] + 1, 0
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_SourceRows":
-        return self._over(self.units)
-
-    def _over(self, units: list[int]) -> "_SourceRows":
-        return _SourceRows(self.source, units, self.finish, self.tally)
-
-    def _init_state_dict(self) -> dict[str, int]:
-        self._state_dict = {"unit": 0, "row": 0}
-        return self._state_dict
-
-    @property
-    def num_shards(self) -> int:
-        return len(self.units)
-
-    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_SourceRows":
-        return self._over([self.units[at] for at in self.split_shard_indices_by_worker(num_shards, index, contiguous)])
-
-    def shuffle_data_sources(self, generator: Any) -> "_SourceRows":
-        copy.deepcopy(generator).shuffle(units := list(self.units))
-        return self._over(units)
-
-    def reshard_data_sources(self) -> "_SourceRows":
-        return self
-
-
 def dataset_over(source: Any, finish: Callable[[Any], Any] | None) -> datasets.IterableDataset:
-    return datasets.IterableDataset(_SourceRows(source, list(range(len(source.units))), finish))
-
-
-def _below(step: Step) -> list[Step]:
-    return [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
-
-
-def _walk(step: Step) -> Iterator[Step]:
-    yield step
-    for inner in _below(step):
-        yield from _walk(inner)
-
-
-def _over(step: Step, below: list[Step]) -> Step:
-    """A copy of the step with other steps below it. Steps hold their own state, so two readers must share none."""
-    step = copy.copy(step)
-    step._state_dict = None
-    if hasattr(step, "ex_iterable"):
-        (step.ex_iterable,) = below
-    elif hasattr(step, "ex_iterables"):
-        step.ex_iterables = below
-    return step
+    return datasets.IterableDataset(SourceRows(source, list(range(len(source.units))), finish))
 
 
 def _fresh(step: Step, tally: Tally) -> Step:
-    step = _over(step, [_fresh(inner, tally) for inner in _below(step)])
-    if isinstance(step, _SourceRows):
+    step = step_over(step, [_fresh(inner, tally) for inner in steps_below(step)])
+    if isinstance(step, SourceRows):
         step.tally = tally
         tally.skip_bad |= step.source.tally().skip_bad
     elif isinstance(step, _READERS):
-        step._sleep_on_threads_shutdown = False  # five seconds at every end, for the sake of a process that exits then
+        skip_the_final_sleep(step)
     elif (
         isinstance(step, steps.MappedExamplesIterable)
         and isinstance(inner := step.ex_iterable, _FORMATTING)
@@ -171,23 +107,23 @@ def _why_whole(step: Step) -> str | None:
         return "it joins datasets side by side. Save the joined rows once"
     if isinstance(step, steps.RepeatExamplesIterable) and not step.num_times:
         return "a part of it repeats for ever. Use trainer.mix"
-    known = (*_READERS, *_SHUFFLES, *_ROW_WISE, _CONCATENATION, steps.RepeatExamplesIterable, _SourceRows)
+    known = (*_READERS, *_SHUFFLES, *_ROW_WISE, _CONCATENATION, steps.RepeatExamplesIterable, SourceRows)
     return None if isinstance(step, known) else f"the trainer cannot split a {type(step).__name__}. Save its rows once"
 
 
 def _without_shuffles(step: Step, is_last: bool = False) -> Step:
     """Without the shuffles that change only the order. `is_last` also drops the repeats that epochs stand in for."""
     # A shuffle also reads several shards in turn, which changes the rows of a step below it that cannot be split.
-    if isinstance(step, _BUFFER) or (isinstance(step, _SHUFFLES) and not any(map(_why_whole, _walk(step)))):
+    if isinstance(step, _BUFFER) or (isinstance(step, _SHUFFLES) and not any(map(_why_whole, walk_steps(step)))):
         inner = step.ex_iterable
-        if _is_unseeded(step) and not any(isinstance(below, _CUTS) for below in _walk(inner)):
+        if _is_unseeded(step) and not any(isinstance(below, _CUTS) for below in walk_steps(inner)):
             inner = inner.shuffle_data_sources(_Unshuffle(step.generator))
         return _without_shuffles(inner, is_last)
     if is_last and isinstance(step, steps.RepeatExamplesIterable) and step.num_times != 0:
         return _without_shuffles(step.ex_iterable, is_last)
     if _why_whole(step) is None:
         is_last = is_last and isinstance(step, _ROW_WISE)
-        return _over(step, [_without_shuffles(inner, is_last) for inner in _below(step)])
+        return step_over(step, [_without_shuffles(inner, is_last) for inner in steps_below(step)])
     if isinstance(step, _INTERLEAVING) and _is_unseeded(step):
         step = copy.copy(step)
         step.generator = np.random.default_rng(0)
@@ -203,8 +139,8 @@ def _parts(step: Step, by_row_group: bool) -> list[Part]:
         return _after_skipping(step, _parts(step.ex_iterable, by_row_group))
     if reason := _why_whole(step):
         raise _Whole(reason)
-    if isinstance(step, _SourceRows):
-        return [partial(step._over, [unit]) for unit in step.units]
+    if isinstance(step, SourceRows):
+        return [partial(step.over, [unit]) for unit in step.units]
     if isinstance(step, _READERS):
         parts = _shares(step, _MOST_UNITS)
         if not (by_row_group and step.generate_more_kwargs_fn):
@@ -212,7 +148,7 @@ def _parts(step: Step, by_row_group: bool) -> list[Part]:
         with ThreadPool(8) as pool:
             files = pool.imap(lambda part: part().reshard_data_sources(), parts)
             return [part for file in files for part in _shares(file, _MOST_UNITS_A_FILE)]
-    parts = [part for inner in _below(step) for part in _parts(inner, by_row_group)]
+    parts = [part for inner in steps_below(step) for part in _parts(inner, by_row_group)]
     if isinstance(step, steps.RepeatExamplesIterable):
         return parts * step.num_times
     return parts if isinstance(step, _CONCATENATION) else [partial(_on_top, step, part) for part in parts]
@@ -224,12 +160,12 @@ def _shares(reader: Step, most: int) -> list[Part]:
 
 
 def _on_top(step: Step, part: Part) -> Step:
-    return _over(step, [part()])
+    return step_over(step, [part()])
 
 
 def _can_count_through(skip: Step) -> bool:
     """Whether shard after shard gives the very rows of the whole, in their order."""
-    mixes = (isinstance(step, _SHUFFLES) or getattr(step, "batched", False) for step in _walk(skip))
+    mixes = (isinstance(step, _SHUFFLES) or getattr(step, "batched", False) for step in walk_steps(skip))
     return skip.n <= _MOST_COUNTED_ROWS and not any(mixes)
 
 
@@ -246,11 +182,11 @@ def _after_skipping(skip: Step, parts: list[Part]) -> list[Part]:
 
 def _shard_names(step: Step) -> Iterator[str]:
     """The texts in the lists that readers are sharded over. Mostly they are files."""
-    for reader in _walk(step):
+    for reader in walk_steps(step):
         for shards in getattr(reader, "kwargs", {}).values():
             if isinstance(shards, list):
                 yield from (str(shard) for shard in shards if isinstance(shard, str | int | os.PathLike))
-        if isinstance(reader, _SourceRows):
+        if isinstance(reader, SourceRows):
             yield from (f"\0{unit}" for unit in reader.units)
 
 
@@ -263,13 +199,10 @@ class _Unit:
     split_by_node: Any = None
 
     def open(self, state: Any, epoch: int, tally: Tally) -> Pass:
-        given, tree = self.dataset, _fresh(self.part(), tally)
-        dataset = datasets.IterableDataset(
-            tree, given.info, given.split, given._formatting, self.split_by_node, given._token_per_repo_id
-        )
+        dataset = dataset_like(self.dataset, tree := _fresh(self.part(), tally), self.split_by_node)
         if state is not None:
             dataset.load_state_dict(copy.deepcopy(state))
-        has_buffer = any(isinstance(step, _BUFFER) for step in _walk(tree))
+        has_buffer = any(isinstance(step, _BUFFER) for step in walk_steps(tree))
         files = [self.files[name] for name in _shard_names(tree) if name in self.files] if self.files else []
         state_of = None if has_buffer or self.split_by_node else dataset.state_dict
         return Pass(iter(dataset), state_of, files, _shown(tree))
@@ -277,23 +210,23 @@ class _Unit:
 
 def _shown(tree: Step) -> str:
     """The shard's name, if there is one shard."""
-    units = (step.source.units[at] for step in _walk(tree) if isinstance(step, _SourceRows) for at in step.units)
+    units = (step.source.units[at] for step in walk_steps(tree) if isinstance(step, SourceRows) for at in step.units)
     files = (getattr(getattr(unit, "span", unit), "file", "pictures") for unit in units)
     names = [*map(str, files)] or [*_shard_names(tree)]
     return f"a shard of {names[0]}" if len(set(names)) == 1 else ""
 
 
 def shards_of(dataset: datasets.IterableDataset) -> Shards:
-    given = dataset._ex_iterable
+    given, formatting, by_node = insides_of(dataset)
     loose = _without_shuffles(given, is_last=True)
-    kept = list(_walk(loose))
+    kept = list(walk_steps(loose))
     files = {name: File(name) for name in _shard_names(loose) if os.path.isfile(name)}
     for file in files.values():
         file.require_unchanged()  # from now on
-    sources = list({id(step.source): step.source for step in kept if isinstance(step, _SourceRows)}.values())
-    bare = isinstance(given, _SourceRows) and not dataset._formatting and len(given.units) == len(sources[0].units)
+    sources = list({id(step.source): step.source for step in kept if isinstance(step, SourceRows)}.values())
+    bare = isinstance(given, SourceRows) and not formatting and len(given.units) == len(sources[0].units)
 
-    by_node, remarks = dataset._distributed, []
+    remarks = []
     if by_node and by_node.world_size == int(os.environ.get("WORLD_SIZE", 1)):
         by_node = None
         remarks.append("the stream's split_dataset_by_node is left out, since the trainer shares the rows out itself")
@@ -311,10 +244,10 @@ def shards_of(dataset: datasets.IterableDataset) -> Shards:
 
     if any(isinstance(step, _BUFFER) for step in kept):
         remarks.append("the stream's .shuffle() decides which rows it has, so a resume reads the epoch from its start")
-    elif any(isinstance(step, _BUFFER) for step in _walk(given)):
+    elif any(isinstance(step, _BUFFER) for step in walk_steps(given)):
         remarks.append("the stream's .shuffle() buffer is replaced by --shuffle-window, which resumes exactly")
     unseeded = [step.generator.bit_generator.seed_seq.entropy for step in kept if _is_unseeded(step)]
-    is_reseeded = any(map(_is_unseeded, _walk(given)))
+    is_reseeded = any(map(_is_unseeded, walk_steps(given)))
     warnings = [_CANNOT_BE_SEEDED] if unseeded else [_SEEDED_FOR_THEM] if is_reseeded else []
     return Shards(
         units=[unit(part) for part in parts],
@@ -345,7 +278,7 @@ _CANNOT_BE_SEEDED = (
 
 def _is_one_shard(tree: list[Step]) -> bool:
     """So that no other arrangement of its steps could give it more lanes."""
-    leaves = [step for step in tree if not _below(step)]
+    leaves = [step for step in tree if not steps_below(step)]
     return sum(step.num_shards for step in leaves) == 1 and not getattr(leaves[0], "generate_more_kwargs_fn", None)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -104,6 +104,11 @@ class Stream:
     """A window's rows, in reading order, to examples."""
     holdout: str | None = None
     """"without" leaves out the rows held for validation; "only" gives just those."""
+    order_in_words: ClassVar[str | None] = None
+
+    def own_order(self, config: Any, position: Any) -> Any:
+        """A subclass may order its rows otherwise than by lanes."""
+        return None
 
     def fingerprint(self) -> str:
         shards = self.shards

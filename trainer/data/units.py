@@ -14,7 +14,7 @@ from trainer.data.records import Tally
 from trainer.errors import TrainerError
 from trainer.seeding import borrowed_globals, global_state, seed_globals, set_global_state
 
-Place = dict[str, Any]
+Cursor = dict[str, Any]
 """`read` rows are behind it: those up to the unit's own `state`, and `since` more, which reopening reads again."""
 _END = object()
 _ROWS_A_MEASUREMENT = 32
@@ -40,7 +40,7 @@ class Unit(Protocol):
     def open(self, state: Any, epoch: int, tally: Tally) -> Pass: ...
 
 
-def start(state: Any = None) -> Place:
+def start(state: Any = None) -> Cursor:
     return {"read": 0, "state": state, "since": 0}
 
 
@@ -50,7 +50,7 @@ class Reader:
     That row shows when the unit has ended. It also means that all that reopening reads has been counted before.
     """
 
-    def __init__(self, unit: Unit, place: Place, epoch: int, seed: int, skip_bad: bool) -> None:
+    def __init__(self, unit: Unit, place: Cursor, epoch: int, seed: int, skip_bad: bool) -> None:
         self.place, self.tally = place, Tally(skip_bad, quiet=True)
         self._unit, self._pass = unit, Pass(iter(()))
         self._chunk: tuple[int, list[Any]] = place["read"], []
@@ -87,7 +87,7 @@ class Reader:
                 self._next = next(source, _END)
         return rows, size
 
-    def _place_at(self, read: int) -> Place:
+    def _place_at(self, read: int) -> Cursor:
         if self._pass.state is not None:
             if not self._unit.runs_own_code or _generators_digest() == self._undrawn:
                 return {"read": read, "state": self._pass.state(), "since": 0}

@@ -26,6 +26,7 @@ from trainer.devices.cpu import usable_cores
 from trainer.devices.device import pins_memory
 from trainer.errors import InputError
 from trainer.messages import say
+from trainer.private.loaders import stop_workers, worker_processes
 from trainer.process import progress
 from trainer.process.signals import STOP_SIGNALS, Interrupted, on_the_main_thread
 from trainer.process.stall_report import STACK_SIGNAL
@@ -61,14 +62,14 @@ def _lies_on_a_device(examples: Examples) -> bool:
 
 class Workers:
     def __init__(self, examples: Examples, count: int, device: torch.device) -> None:
-        self._examples, self._count, self._pin_memory = examples, count, pins_memory(device)
+        self._examples, self.count, self._pin_memory = examples, count, pins_memory(device)
         self._feed = _Feed()
         self._loader: Any = None
 
     def run(self, jobs: Iterator[tuple[Job, Any]]) -> Iterator[tuple[Loaded, Any]]:
         """Each job's result with its tag. The tag travels with its job, however far the workers are ahead."""
         require_intact_mappings()
-        results = self._run_ahead(jobs) if self._count else ((self._examples[job], tag) for job, tag in jobs)
+        results = self._run_ahead(jobs) if self.count else ((self._examples[job], tag) for job, tag in jobs)
         for loaded, tag in results:
             if loaded.error:
                 raise loaded.error
@@ -84,20 +85,20 @@ class Workers:
             if self._loader is None:
                 self._loader = self._new_loader()
             results = iter(self._loader)
-        progress.workers.update(results._workers)
+        progress.workers.update(workers := worker_processes(self._loader))
         try:
             while self._feed.error is None and (result := next(results, None)) is not None:
                 if self._feed.error is None:
                     yield result, self._feed.tags.popleft()
         except Interrupted:
-            for worker in results._workers:  # or each stalled one would be given five seconds to end
+            for worker in workers:  # or each stalled one would be given five seconds to end
                 with suppress(RuntimeError):  # torch's word that a worker has died
                     worker.kill()
                     worker.join()
             raise
         except (ConnectionError, EOFError, FileNotFoundError) as error:
             # torch only looks whether a worker is alive, which one that dies while it hands a batch over still is.
-            for worker in results._workers:
+            for worker in workers:
                 worker.join(1)
                 if not worker.is_alive():
                     raise RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly") from error
@@ -110,7 +111,7 @@ class Workers:
             Shipped(self._examples),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._feed,
-            num_workers=self._count,
+            num_workers=self.count,
             collate_fn=Parcel,
             pin_memory=self._pin_memory,
             persistent_workers=True,
@@ -120,10 +121,10 @@ class Workers:
 
     def close(self) -> None:
         """The workers ignore SIGTERM, which is how torch would end those that linger."""
-        if (iterator := getattr(self._loader, "_iterator", None)) is not None:
+        if self._loader is not None:
             with suppress(RuntimeError):  # a worker that died has been reported already
-                iterator._shutdown_workers()
-            for worker in iterator._workers:
+                stop_workers(self._loader)
+            for worker in worker_processes(self._loader):
                 worker.kill()
                 worker.join()
         self._loader = None

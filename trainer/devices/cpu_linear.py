@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.devices.cpu import cpu_features
-from trainer.private.tensors import replaced
+from trainer.private.tensors import is_under_functorch, onednn_linear
+from trainer.scoped import replaced
 
 # Below this many multiplications, the cost of the call outweighs the gain.
 _LEAST_PRODUCTS = 6_000_000
@@ -32,15 +33,11 @@ def is_faster() -> bool:
     return bool(amd_with_avx512 and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available())
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return product(x, weight, bias)
+        return onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -50,7 +47,7 @@ class _Linear(torch.autograd.Function):
             of_weight = rows.T @ x.reshape(len(rows), -1) if for_weight else None
             return grad @ weight if for_x else None, of_weight, rows.sum(0) if for_bias else None
         of_weight = weight_gradient(rows, x, weight) if for_weight else None
-        return product(grad, weight.T) if for_x else None, of_weight, rows.sum(0) if for_bias else None
+        return onednn_linear(grad, weight.T) if for_x else None, of_weight, rows.sum(0) if for_bias else None
 
 
 def weight_gradient(rows: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -67,11 +64,7 @@ def weight_gradient(rows: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight = layer.weight
     plain = type(input) is Tensor and type(weight) is nn.Parameter and input.dtype == weight.dtype == torch.float32
-    if (
-        plain
-        and input.numel() * layer.out_features >= _LEAST_PRODUCTS
-        and not torch._C._are_functorch_transforms_active()
-    ):
+    if plain and input.numel() * layer.out_features >= _LEAST_PRODUCTS and not is_under_functorch():
         return _Linear.apply(input, weight, layer.bias)
     return F.linear(input, weight, layer.bias)
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,18 @@ import psutil
 import torch
 
 from trainer.process.launcher import env_flag
-from trainer.training.combined import Combined
-from trainer.training.muon import FastMuon
+from trainer.scoped import environment_defaults
 
 
 def default_device() -> torch.device:
     """For work outside a run: the accelerator if there is one, unless the launcher was given `--cpu`."""
     found = None if env_flag("ACCELERATE_USE_CPU") else torch.accelerator.current_accelerator(check_available=True)
     return found or torch.device("cpu")
+
+
+def cublas_workspace() -> AbstractContextManager[None]:
+    """Deterministic products need it, and older torch reads it once. So it comes before any work on the GPU."""
+    return environment_defaults(CUBLAS_WORKSPACE_CONFIG=":4096:8") if torch.cuda.is_available() else nullcontext()
 
 
 def device_name(device: torch.device) -> str:
@@ -54,28 +58,3 @@ def free_memory(device: torch.device) -> int:
         return int(psutil.virtual_memory().available) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     module: Any = torch.get_device_module(device)
     return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
-
-
-def skips_bad_steps(optimizer: Any, device: torch.device) -> bool:
-    """Whether the optimizer's kernel leaves all as it is when its `found_inf` is set, so the host need not look.
-
-    Fused SGD is left out: if it skips its first step, it goes on with a momentum that was never initialised.
-    """
-    if isinstance(optimizer, Combined):
-        return all(skips_bad_steps(part, device) for part in optimizer.parts.values())
-    if isinstance(optimizer, FastMuon):
-        return True
-    kind: Any = type(optimizer)
-    is_fused_adam = kind in (torch.optim.Adam, torch.optim.AdamW) and all(g["fused"] for g in optimizer.param_groups)
-    return is_fused_adam and _obeys_found_inf(kind, device)
-
-
-@cache
-def _obeys_found_inf(kind: Any, device: torch.device) -> bool:
-    """Tried once, since MPS in torch 2.11 takes the flag and ignores it."""
-    weight = torch.ones(1, device=device)
-    weight.grad = torch.ones_like(weight)
-    trial = kind([weight], lr=0.5, fused=True)
-    trial.found_inf = torch.ones((), device=device)
-    trial.step()
-    return bool(weight == 1)

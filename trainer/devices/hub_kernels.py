@@ -4,33 +4,26 @@ That is remote code, and a resumed run would begin with other kernels than the s
 unless the user has set transformers' own switch, USE_HUB_KERNELS.
 """
 
-import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
 
-from trainer.private.tensors import outside_dispatch_modes, replaced
+from trainer.private.tensors import outside_dispatch_modes
+from trainer.process.host import quiet_logger
+from trainer.scoped import environment_defaults, replaced
 
 _SWITCH = "USE_HUB_KERNELS"
 
 
-@contextmanager
-def unless_asked_for() -> Iterator[None]:
+def unless_asked_for() -> AbstractContextManager[None]:
     """For loading models."""
-    if _SWITCH in os.environ:
-        yield
-        return
-    os.environ[_SWITCH] = "NO"
-    try:
-        yield
-    finally:
-        del os.environ[_SWITCH]
+    return environment_defaults(**{_SWITCH: "NO"})
 
 
 def import_bitsandbytes() -> None:
@@ -45,7 +38,7 @@ def import_bitsandbytes() -> None:
     def refuse(*_: Any, **__: Any) -> None:
         raise ImportError("kernels from the Hub were not asked for")
 
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    quiet_logger("bitsandbytes.backends.cpu.ops")
     with outside_dispatch_modes(), replaced(import_module("kernels"), "get_kernel", refuse):
         import_module("bitsandbytes")
 

@@ -1,6 +1,7 @@
 """The precision of a run: the one that is named, or else for a recipe the fastest that the GPU has."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.devices.device import default_device
 from trainer.errors import InputError
+from trainer.scoped import setting
 
 
 def precision_of(accelerator: Accelerator) -> Any:
@@ -47,6 +49,18 @@ def computes_in_bf16(config: Config) -> bool:
 def require_bf16(device: torch.device, remedy: str) -> None:
     if "bf16" not in (native_precisions(device) or {"bf16"}):
         raise InputError(f"this GPU has no bf16, and would only emulate it, more slowly than fp32. {remedy}")
+
+
+@contextmanager
+def with_tf32() -> Iterator[None]:
+    """cuDNN has it on already. torch refuses its older switch once a user has set the newer one, who then decides."""
+    matmul = torch.backends.cuda.matmul
+    if matmul.fp32_precision != "none":
+        yield
+        return
+    # Through the older switch, which Accelerate and the compiler still read.
+    with setting(matmul, "fp32_precision", "none"), setting(matmul, "allow_tf32", True):
+        yield
 
 
 def refuse_scaling_half_weights(parameters: Iterable[tuple[str, Tensor]]) -> None:

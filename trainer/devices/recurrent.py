@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import nn
 
-from trainer.private.tensors import replaced
+from trainer.scoped import replaced
 
 
 @contextmanager

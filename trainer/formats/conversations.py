@@ -7,18 +7,33 @@ import numpy as np
 
 from trainer.data.records import Tally
 from trainer.errors import BadRecord
-from trainer.recipes.finetune.examples import ChatEncoder, Example
 from trainer.sources.rows import WHERE, Row, as_text, cell, column_key, columns_of, find_column, text_cell
 
 Message = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ENTRY = "reads_as_release_1"
 _MARK = "\ue000turn\ue001"
 
 
-class Release1Encoder(ChatEncoder):
+def reader_for(recipe: dict[str, Any]) -> "type[Release1Reader] | None":
+    """For the run with this recipe.json, if it does not read its rows as today's do."""
+    return Release1Reader if recipe.get(_ENTRY, True) else None
+
+
+def entries_for(reader: object) -> dict[str, Any]:
+    """Those by which recipe.json remembers it."""
+    return {_ENTRY: reader is not None}
+
+
+class Release1Reader:
+    remark = "this run reads its rows as release 1 did: without turn weights, history, labels, reasoning or tools"
+
+    def __init__(self, encoder: Any) -> None:
+        self._encoder, self.layout, self.tokenizer = encoder, encoder.layout, encoder.tokenizer
+
     def of_row(self, row: Row, tally: Tally) -> list[Any]:
         if self.layout.text:
-            return super().of_row({name: row[name] for name in (WHERE, *_named(row, self.layout.text))}, tally)
+            return self._encoder.of_row({name: row[name] for name in (WHERE, *_named(row, self.layout.text))}, tally)
         messages = self._conversation(row)
         text = self._render(messages, row) if messages else ""
         spans = [self._span(messages, turn, text, row) for turn, message in enumerate(messages) if message["learnt"]]
@@ -35,7 +50,7 @@ class Release1Encoder(ChatEncoder):
                 ids = np.append(ids[:after], np.int32(self.tokenizer.eos_token_id))
                 learnt = np.append(learnt[:after], True)
         learnt[:1] = False
-        return self._cut([Example(ids, learnt)], tally)
+        return self._encoder.of_tokens(ids, learnt, tally)
 
     def _conversation(self, row: Row) -> list[Message]:
         column = self.layout.messages

@@ -5,7 +5,7 @@ It has one lane, which every process reads. A user's dataset is one unit, and co
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,10 +21,18 @@ from trainer.seeding import derive, permutation
 _WINDOW_BYTES = 256 << 20
 
 
+def stream_reader(record: dict[str, Any] | None) -> Callable[[Any], Stream] | None:
+    """What makes streams of the data of the run with this config.json, if not today's lanes."""
+    return Release1Stream.of if record and record["order"] == 1 else None
+
+
 @dataclass(frozen=True)
 class Release1Stream(Stream):
     opening: str | None = None
     """The digest of a user's dataset."""
+    order_in_words = (
+        "this run keeps the order of release 1, in one lane that every process reads; --lanes plays no part"
+    )
 
     @staticmethod
     def of(data: Any) -> "Release1Stream":
@@ -32,6 +40,9 @@ class Release1Stream(Stream):
             return Release1Stream(data.shards, data.prepare, data.holdout)
         stream = Release1Stream(Shards([unit := OwnIterable(data)], unit))
         return replace(stream, opening=digest(itertools.islice(stream.rows(0), OPENING_ROWS)))
+
+    def own_order(self, config: Config, position: dict[str, Any] | None) -> "Release1Order":
+        return Release1Order(self, config, position)
 
     def fingerprint(self) -> str:
         return f"stream, {self.opening}" if self.opening else self.shards.source.fingerprint

@@ -19,6 +19,7 @@ from trainer.lazy import recording
 from trainer.lazy.recording import Geometry, Memory, Step, Use
 from trainer.lazy.stored import Stored
 from trainer.private.tensors import (
+    TO_COPY,
     DispatchMode,
     leaves_of,
     map_leaves,
@@ -33,11 +34,10 @@ _BLANK = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.
 _DATA: Any = Tensor.data
 
 
-class _Now:
+class _State:
     open_blocks = 0
     settled_before = 0
-    """A memory with a lower number belongs to a run that has begun."""
-    data_guard: Any = None
+    """Storages below this id predate `restore`; allocate them on first use."""
 
 
 class Deferred(Tensor):
@@ -105,36 +105,30 @@ class _Deferring(DispatchMode):
 @contextmanager
 def new_tensors() -> Iterator[None]:
     """Those made in the block are deferred. Seed torch's generator after it."""
-    _Now.open_blocks += 1
-    if _Now.data_guard is None:
-        _Now.data_guard = patch.object(Tensor, "data", property(_DATA.__get__, _set_data_of_a_real_tensor))
-        _Now.data_guard.start()
+    _State.open_blocks += 1
     try:
-        with _Deferring():
+        with patch.object(Tensor, "data", property(_DATA.__get__, _set_data_of_a_real_tensor)), _Deferring():
             yield
     finally:
-        _Now.open_blocks -= 1
-        if not _Now.open_blocks:
+        _State.open_blocks -= 1
+        if not _State.open_blocks:
             recording.forget_draws()
 
 
 def _set_data_of_a_real_tensor(tensor: Tensor, value: Tensor) -> None:
-    """torch would let it take over a deferred tensor's missing memory, and crash when that is read."""
+    """torch refuses a deferred value there, as it does outside a block."""
     if isinstance(value, Deferred):
         value.memory.real = recording.storage_of(value.memory)
     _DATA.__set__(tensor, real(value))
 
 
 def is_on() -> bool:
-    return _Now.open_blocks > 0
+    return _State.open_blocks > 0
 
 
 def settle() -> None:
     """When a run begins. A deferred tensor that no model holds gets its memory when it is first used."""
-    _Now.settled_before = recording.next_number()
-    if _Now.data_guard is not None:
-        _Now.data_guard.stop()
-        _Now.data_guard = None
+    _State.settled_before = recording.next_number()
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -197,6 +191,8 @@ def _over_real(tensor: Tensor) -> Deferred:
 
 
 def _dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if operation is torch.ops.prim.device.default and isinstance(args[0], Deferred):
+        return torch.device("cpu")
     with outside_dispatch_modes():
         tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Tensor)]
         device = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
@@ -218,7 +214,7 @@ def _dispatch(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _can_wait(operation: Any, inputs: list[Tensor], written: list[Tensor]) -> bool:
     deferred = [tensor for tensor in inputs if isinstance(tensor, Deferred)]
-    if any(t.memory.real is not None or t.memory.number < _Now.settled_before for t in deferred):
+    if any(t.memory.real is not None or t.memory.number < _State.settled_before for t in deferred):
         return operation is aten.detach.default  # whose result must be of the same class
     if not all(t.is_cpu and t.layout == torch.strided and type(t) in (Tensor, nn.Parameter, Deferred) for t in inputs):
         return False
@@ -266,7 +262,7 @@ def _note_down(operation: Any, args: Any, kwargs: dict[str, Any], written: list[
         return Deferred(memory, Geometry.of(meta))
 
     step = _step_for(operation, args, kwargs)
-    copied = _source_of(args[1] if kind is aten.copy_ else args[0] if kind in (aten.clone, aten._to_copy) else None)
+    copied = _source_of(args[1] if kind is aten.copy_ else args[0] if kind in (aten.clone, TO_COPY) else None)
     places = iter(range(len(leaves_of(result))))
     returned = map_leaves(lambda meta: deferred(next(places), meta), result)
     if copied and copied.shape == returned.shape and _is_plain_and_whole(returned):
@@ -301,7 +297,7 @@ def _run_now(operation: Any, args: Any, kwargs: dict[str, Any], written: list[Te
     for tensor in leaves_of((args, kwargs)):
         if isinstance(tensor, Deferred):
             is_written = any(tensor is other for other in written)
-            if is_written or tensor.memory.number < _Now.settled_before:
+            if is_written or tensor.memory.number < _State.settled_before:
                 tensor.memory.real = recording.storage_of(tensor.memory)
     if torch.Tag.nondeterministic_seeded in operation.tags:
         recording.catch_up()

@@ -9,6 +9,7 @@ from trainer.errors import InputError
 from trainer.lazy import deferred, recording
 from trainer.lazy.deferred import Deferred
 from trainer.lazy.stored import Stored
+from trainer.private.tensors import PARAMETER_MARK
 
 
 def is_deferred(model: nn.Module) -> bool:
@@ -51,7 +52,7 @@ def _replace_parameters(model: nn.Module, new_data: Callable[[Tensor], Tensor]) 
             if isinstance(old, Deferred):
                 if old not in new:
                     new[old] = nn.Parameter(new_data(old), old.requires_grad)
-                    vars(new[old]).update({k: v for k, v in vars(old).items() if k not in ("memory", "_is_param")})
+                    vars(new[old]).update({k: v for k, v in vars(old).items() if k not in ("memory", PARAMETER_MARK)})
                     vars(old)["replaced_by"] = new[old]  # for an optimizer that holds it
                 setattr(module, name, new[old])
 

@@ -15,9 +15,9 @@ import torch
 import xxhash
 from torch import Tensor, UntypedStorage
 
-from trainer.devices.cpu import return_freed_memory
 from trainer.lazy.stored import Stored
 from trainer.private.tensors import leaves_of, map_leaves, outside_dispatch_modes
+from trainer.process.allocator import return_freed_memory
 
 _numbers = itertools.count()
 # While draws are put off, the generator's seed names the last of them: this plus its number.

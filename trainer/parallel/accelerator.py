@@ -1,148 +1,105 @@
-"""An `Accelerator` for this launch, verified to be what was asked for."""
+"""Our `Accelerator`.
 
-import atexit
-import os
-from collections.abc import Callable
-from dataclasses import replace
+Under FSDP and DeepSpeed, Accelerate prepares, clips and steps one model only. During a run the four methods here know
+all of its models, so that one loop serves every launch. Outside a run they are Accelerate's own.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainer.config import Config
-from trainer.devices import cpu
-from trainer.devices.device import default_device
-from trainer.devices.precision import choose_precision
-from trainer.errors import InputError, TrainerError
-from trainer.parallel import deepspeed, fsdp
-from trainer.parallel.mesh import asked_parallelism
-from trainer.parallel.rendezvous import join_process_group
-from trainer.process.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch
-from trainer.process.progress import waiting_for
-from trainer.process.signals import Interrupted
-from trainer.process.watchdog import Watchdog, Watched
+from trainer.messages import warn
+from trainer.parallel.deepspeed import DeepSpeed
+from trainer.parallel.gradients import clip_any
+from trainer.parallel.models import Models
+from trainer.parallel.process_settings import ProcessSettings
+from trainer.parallel.ranks import Ranks
+from trainer.process import phases
+from trainer.process.host import filter_warnings
+from trainer.scoped import setting
 
 
-def new_accelerator(config: Config, stored_precision: Callable[[], str | None]) -> Accelerator:
-    config.validate()
-    if is_orphan():
-        raise TrainerError("the launcher died during start-up")
-    launch, strategy = read_launch(), asked_strategy()
-    on_cpu = launch.cpu or not torch.accelerator.is_available()
-    device = torch.device("cpu") if on_cpu else default_device()
-    _require_a_gpu_each(device, launch)
-    if device.type == "cuda" and strategy != "single":  # or asking about it would start CUDA on the first GPU
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    named = launch.precision or (deepspeed.named_precision() if strategy == "DeepSpeed" else None)
-    precision = choose_precision(config, named, device, stored_precision).replace("fp32", "no")
-    accumulation = _accumulation(config, launch)
+class TrainerAccelerator(Accelerator):
+    def __init__(self, process_settings: ProcessSettings, **options: Any) -> None:
+        super().__init__(**options)
+        self.process_settings = process_settings
+        self._run_models: Models | None = None
 
-    # Accelerate keeps process-wide state, which would hold a second run to the first one's settings.
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    # Without the search for unused parameters DDP regroups its buckets after its first backward pass, which
-    # reorders the sums: with three ranks a resumed run then drifts.
-    options: dict[str, Any] = {
-        "mixed_precision": precision,
-        "parallelism_config": asked_parallelism(strategy),
-        "kwargs_handlers": [DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
-        # FSDP would hold whole gradients between micro-batches, which is what it is there to avoid.
-        "gradient_accumulation_plugin": GradientAccumulationPlugin(accumulation, sync_each_batch=strategy == "FSDP"),
-    }
-    if strategy == "FSDP":
-        options["fsdp_plugin"] = fsdp.make_plugin(on_cpu)
-    if strategy != "single":
-        try:
-            with Watchdog(config, Watched()), waiting_for("the job's other processes to start"):
-                join_process_group(on_cpu, with_host_tensors=fsdp.offloads())
-        except Interrupted as interruption:
-            raise interruption.reason from None
-    if on_cpu:
-        cpu.adapt_launch(strategy, launch, options)
-    if strategy == "DeepSpeed":
-        options["deepspeed_plugin"] = deepspeed.make_plugin(config, accumulation, precision)
-    accelerator = Accelerator(**options)
-    if strategy == "DeepSpeed":
-        deepspeed.build_models_whole()
-    if on_cpu:
-        cpu.adapt_precision(accelerator)
-    _verify(accelerator, launch, strategy, precision)
-    atexit.unregister(_leave_process_group)
-    atexit.register(_leave_process_group)
-    return accelerator
+    @contextmanager
+    def running(self, model: nn.Module, config: Config, ranks: Ranks) -> Iterator[Models]:
+        """For the length of a run, whose first model this is."""
+        if self.num_processes > 1:
+            # Accelerate and DeepSpeed call these by their old names, which is nothing that a user can mend.
+            filter_warnings("ignore", r"`(broadcast_buffers|torch\.distributed\.\w+)` is dep", FutureWarning)
+        self._accumulating: tuple[Any, ...] = ()
+        self._micro_batches: Counter[int] = Counter()
+        self._clip, self._has_warned_of_clipping = config.clip or torch.inf, False
+        with closing(Models(self, model, config, ranks)) as models, setting(self, "_run_models", models):
+            yield models
 
+    def prepare(self, *things: Any, device_placement: Any = None) -> Any:
+        """Whatever `device_placement` says, a run's models go to the device, since the batches are there."""
+        if (models := self._run_models) is None:
+            with self.process_settings.applied():
+                return super().prepare(*things, device_placement=device_placement)
+        modules = [thing for thing in things if isinstance(thing, nn.Module)]
+        ours = models.prepare(modules, [thing for thing in things if isinstance(thing, Optimizer)])
+        prepared = [ours[id(thing)] if id(thing) in ours else Accelerator.prepare(self, thing) for thing in things]
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
-def abandon_process_group() -> None:
-    """After an error. Under NCCL an orderly exit waits for the other ranks, which are waiting for this one."""
-    atexit.unregister(_leave_process_group)
+    @contextmanager
+    def accumulate(self, *models: Any) -> Iterator[None]:
+        """Accelerate counts all calls as one series, which two models that take turns would put out of step."""
+        in_order: Any = nullcontext()
+        if self._run_models:
+            self._accumulating, series = models, id(models[0] if models else None)
+            self.step = self._micro_batches[series]
+            self._micro_batches[series] += 1
+            if ordered := self._run_models.ordered_backward:
+                in_order = ordered.micro_batch(series)
+        with in_order, super().accumulate(*models):
+            yield
 
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if (models := self._run_models) is None:
+            return super().backward(loss, **options)
+        phases.enter("backward")
+        if models.shared_scale:
+            models.shared_scale.expect_gradients()
+        if models.ordered_backward:
+            return models.ordered_backward.backward(loss, models.trained_parameters(), **options)
+        if engines := models.engines.strategies:
+            trained = [strategy for strategy in engines if strategy.prepared in self._accumulating] or engines[:1]
+            models.engines.backward(loss, trained, self.sync_gradients, **options)
+        else:
+            super().backward(loss, **options)
+        if self.sync_gradients:
+            models.average_unwrapped_gradients()
 
-def strategy_of(accelerator: Accelerator) -> str:
-    kind = accelerator.distributed_type.value
-    return "DDP" if kind.startswith("MULTI_") else {"NO": "single", "DEEPSPEED": "DeepSpeed"}.get(kind, kind)
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        if (models := self._run_models) is None:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if owners := [s for s in models.engines.strategies if not set(s.parameters.values()).isdisjoint(parameters)]:
+            return self._deepspeed_norm(owners, max_norm)
+        if models.shared_scale:
+            models.shared_scale.unscale_owners_of(parameters)
+        elif not models.first.sharded and not any(p.grad.is_sparse for p in parameters if p.grad is not None):
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        elif self.scaler is not None:
+            self.unscale_gradients()
+        return clip_any(parameters, max_norm, norm_type)
 
-
-def _require_a_gpu_each(device: torch.device, launch: Launch) -> None:
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if device.type == "cuda" and processes > (gpus := torch.cuda.device_count()):
-        raise InputError(
-            f"{processes} processes were started on a machine with {gpus} GPU(s), and NCCL needs a GPU for each. "
-            f"The global batch stays the same with fewer:\n  accelerate launch --num_processes {gpus} {launch.script}"
-        )
-
-
-def _accumulation(config: Config, launch: Launch) -> int:
-    """Our accumulation, once the launcher is known to agree with us."""
-    if env_flag("ACCELERATE_USE_MEGATRON_LM"):
-        raise InputError(
-            "Megatron-LM, with its tensor and pipeline parallelism, is not supported. Launch with a file from "
-            "accelerate_configs/"
-        )
-    processes = int(os.environ.get("WORLD_SIZE", 1))
-    if launch.processes not in (None, processes) and asked_strategy() == "single":
-        raise InputError(
-            f"the launcher was asked for {launch.processes} processes and started one. This starts them all, "
-            f"with or without GPUs:\n  accelerate launch --multi_gpu --num_processes {launch.processes} {launch.script}"
-        )
-    accumulation, clip = launch.accumulation, launch.clip
-    if asked_strategy() == "DeepSpeed":
-        in_file = deepspeed.file_settings()
-        accumulation = number(in_file.get("gradient_accumulation_steps", accumulation), int)
-        clip = number(in_file.get("gradient_clipping", clip), float)
-    if clip not in (None, config.clip):
-        raise InputError(
-            f"the launcher's gradient_clipping is {clip:g} and --clip is {config.clip:g}. Take the setting out of "
-            f"the launcher's config, or end the command with: --clip {clip:g}"
-        )
-    if config.micro_batch_size is None and config.grad_accum is None:
-        config = replace(config, grad_accum=accumulation)
-    ours = config._split_batch(processes)[1]
-    if accumulation not in (None, ours):
-        raise InputError(
-            f"the launcher's gradient_accumulation_steps is {accumulation}, and --batch-size {config.batch_size} "
-            f"is split into {ours} here. Take the setting out of the launcher's config, or run the same command "
-            "without --micro-batch-size and --grad-accum"
-        )
-    return ours
-
-
-def _leave_process_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def _verify(accelerator: Accelerator, launch: Launch, strategy: str, precision: str) -> None:
-    processes = launch.processes or int(os.environ.get("WORLD_SIZE", 1))
-    asked = (strategy, processes, precision)
-    actual = (strategy_of(accelerator), accelerator.num_processes, accelerator.mixed_precision)
-    if asked != actual or (launch.cpu and accelerator.device.type != "cpu"):
-        files = {"FSDP": "fsdp", "DeepSpeed": "deepspeed_zero2", "DDP": "ddp", "single": "single_gpu"}
-        describe = "{}, {} process(es), mixed precision {}".format
-        raise InputError(
-            f"the launch asked for {describe(*asked)}{' on the CPU' if launch.cpu else ''}, but Accelerate set up "
-            f"{describe(*actual)} on {accelerator.device}. Try:\n  accelerate launch --config_file "
-            f"accelerate_configs/{files[strategy]}.yaml --num_processes {processes} {launch.script}"
-        )
+    def _deepspeed_norm(self, owners: list[DeepSpeed], max_norm: float) -> Tensor:
+        """DeepSpeed has clipped already."""
+        if (max_norm != self._clip or len(owners) > 1) and not self._has_warned_of_clipping:
+            self._has_warned_of_clipping = True
+            warn("DeepSpeed clips each model by itself, to --clip, whatever the loop gives to clip_grad_norm_")
+        return torch.tensor([float(owner.engine.get_global_grad_norm() or 0) for owner in owners]).norm()

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
 from trainer.errors import InputError
+from trainer.private.modules import Norm
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
@@ -59,8 +59,8 @@ def refuse_sparse(model: nn.Module, strategy: str, otherwise: str = "train in on
             )
 
 
-def norms_with_statistics(model: nn.Module) -> list[_NormBase]:
-    return [module for module in model.modules() if isinstance(module, _NormBase) and module.track_running_stats]
+def norms_with_statistics(model: nn.Module) -> list[Norm]:
+    return [module for module in model.modules() if isinstance(module, Norm) and module.track_running_stats]
 
 
 # A replaced forward is a partial and no closure, so that a deep copy of the model runs its own layers.
@@ -91,7 +91,7 @@ def inside_recomputing(forward: Any, wrap: Callable[[Any], Any]) -> Any:
     return wrap(forward)
 
 
-def _checkpointed(forward: Callable[..., Any], norms: list[_NormBase], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], norms: list[Norm], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     passes = iter([nullcontext()])
@@ -104,7 +104,7 @@ def _checkpointed(forward: Callable[..., Any], norms: list[_NormBase], /, *args:
 
 
 @contextmanager
-def _statistics_held(norms: list[_NormBase]) -> Iterator[None]:
+def _statistics_held(norms: list[Norm]) -> Iterator[None]:
     """The second pass must not count the batch into the running statistics again."""
     before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
     for norm in norms:

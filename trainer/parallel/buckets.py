@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainer.parallel.blocks import sparse_layers
-from trainer.private.tensors import replaced
+from trainer.scoped import replaced
 
 
 class GradientBuckets:

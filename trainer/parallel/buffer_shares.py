@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainer.parallel.ranks import Ranks
+from trainer.private.modules import BatchNorm
 
-Place = tuple[nn.Module, str]
+BufferRef = tuple[nn.Module, str]
 _COUNTER = "num_batches_tracked"
 
 
@@ -35,7 +35,7 @@ class Shares:
         self._ranks = ranks
         self._described: tuple[Any, _Elements] | None = None
 
-    def of(self, sizes: list[dict[Place, int]], before: list[Tensor], now: list[Tensor]) -> list[Tensor]:
+    def of(self, sizes: list[dict[BufferRef, int]], before: list[Tensor], now: list[Tensor]) -> list[Tensor]:
         """Each argument, and the result, has the floats and then the counters."""
         is_main, (old, seen), (new, counts) = self._ranks.is_main, before, now
         floats = new if is_main else torch.zeros_like(new)
@@ -51,7 +51,9 @@ class Shares:
         floats = torch.where(elements.is_statistic & (calls > 0), moved, floats)
         return [floats, counts if is_main else added * elements.counts_batches]
 
-    def chained(self, sizes: list[dict[Place, int]], before: list[Tensor], results: list[list[Tensor]]) -> list[Tensor]:
+    def chained(
+        self, sizes: list[dict[BufferRef, int]], before: list[Tensor], results: list[list[Tensor]]
+    ) -> list[Tensor]:
         """The buffers after micro-batches in turn, from what each of them alone made of `before`."""
         old, first_counts = before
         if (elements := self._elements(sizes, old)) is None:
@@ -67,7 +69,7 @@ class Shares:
         moved = torch.where(elements.is_plain_average, total / counts[elements.counter].clamp(min=1), running)
         return [torch.where(elements.is_statistic & (counts[elements.counter] > seen), moved, old), counts]
 
-    def _elements(self, sizes: list[dict[Place, int]], like: Tensor) -> _Elements | None:
+    def _elements(self, sizes: list[dict[BufferRef, int]], like: Tensor) -> _Elements | None:
         """None if there is no norm."""
         momenta = {norm: norm.momentum for norm, name in sizes[1] if name == _COUNTER and _is_local_norm(norm)}
         if not momenta:
@@ -78,15 +80,15 @@ class Shares:
 
 
 def _is_local_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
+    return isinstance(module, BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
 
 
-def _describe(sizes: list[dict[Place, int]], momenta: dict[nn.Module, Any], like: Tensor) -> _Elements:
+def _describe(sizes: list[dict[BufferRef, int]], momenta: dict[nn.Module, Any], like: Tensor) -> _Elements:
     floats, counters = sizes
     starts = dict(zip(counters, itertools.accumulate(counters.values(), initial=0), strict=False))
     owners = [module for module, _ in floats]
 
-    def spread(values: list[Any], over: dict[Place, int], dtype: torch.dtype) -> Tensor:
+    def spread(values: list[Any], over: dict[BufferRef, int], dtype: torch.dtype) -> Tensor:
         repeats = torch.tensor(list(over.values()), dtype=torch.int64)
         return torch.tensor(values, dtype=dtype).repeat_interleave(repeats).to(like.device)
 

@@ -6,20 +6,22 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainer.messages import listing, warn
-from trainer.parallel.buffer_shares import Place, Shares
+from trainer.errors import listing
+from trainer.messages import warn
+from trainer.parallel.buffer_shares import BufferRef, Shares
 from trainer.parallel.ranks import Ranks
+from trainer.private.modules import BatchNorm, buffer_slots, saved_buffer_names
+from trainer.private.tensors import foreach_copy_
 
 
-def saved_buffers(model: nn.Module) -> dict[str, Place]:
+def saved_buffers(model: nn.Module) -> dict[str, BufferRef]:
     """The buffers that belong in a state dict, by owner, since a module may rebind them."""
     return {
         f"{path}.{name}".lstrip("."): (module, name)
         for path, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
+        for name in saved_buffer_names(module)
+        if getattr(module, name) is not None
     }
 
 
@@ -30,47 +32,47 @@ class Buffers:
         self._model, self._ranks = model, ranks
         self._owners = self._find_owners()
         self._shares, self._has_run = Shares(ranks), False
-        self._before_reshaping: dict[Place, Tensor | None] = {}
-        self._shapes: dict[Place, torch.Size] = {}
-        self._floats: list[Place] = []
-        self._counters: list[Place] = []
+        self._before_reshaping: dict[BufferRef, Tensor | None] = {}
+        self._shapes: dict[BufferRef, torch.Size] = {}
+        self._floats: list[BufferRef] = []
+        self._counters: list[BufferRef] = []
         self._kept: list[Tensor] = []
 
     def _find_owners(self) -> list[nn.Module]:
-        return [module for module in self._model.modules() if set(module._buffers) - module._non_persistent_buffers_set]
+        return [module for module in self._model.modules() if saved_buffer_names(module)]
 
-    def _present(self) -> dict[Place, Tensor]:
+    def _present(self) -> dict[BufferRef, Tensor]:
         """Other types hold masks and quantised weights, which are large and do not change."""
         return {
             (module, name): buffer
             for module in self._owners
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set and not buffer.is_sparse
+            for name in saved_buffer_names(module)
+            if (buffer := buffer_slots(module)[name]) is not None and not buffer.is_sparse
             if buffer.is_floating_point() or buffer.dtype == torch.int64
         }
 
-    def remember(self, earlier: dict[Place, Tensor] | None = None) -> None:
+    def remember(self, earlier: dict[BufferRef, Tensor] | None = None) -> None:
         if not self._owners:
             return
         buffers = self._present() | (earlier or {})
-        self._shapes = {place: buffer.shape for place, buffer in buffers.items()}
-        self._floats = [place for place, buffer in buffers.items() if buffer.is_floating_point()]
-        self._counters = [place for place, buffer in buffers.items() if not buffer.is_floating_point()]
-        self._kept = [_flat([buffers[place] for place in places]) for places in (self._floats, self._counters)]
+        self._shapes = {ref: buffer.shape for ref, buffer in buffers.items()}
+        self._floats = [ref for ref, buffer in buffers.items() if buffer.is_floating_point()]
+        self._counters = [ref for ref, buffer in buffers.items() if not buffer.is_floating_point()]
+        self._kept = [_flat([buffers[ref] for ref in refs]) for refs in (self._floats, self._counters)]
 
     def begin_micro_batch(self, index: int) -> None:
         """`index` is its place in the global batch."""
 
-    def _remembered(self) -> dict[Place, Tensor]:
+    def _remembered(self) -> dict[BufferRef, Tensor]:
         return {
-            place: part.view(self._shapes[place])
-            for places, kept in zip((self._floats, self._counters), self._kept, strict=False)
-            if places
-            for place, part in zip(places, kept.split([self._shapes[place].numel() for place in places]), strict=True)
+            ref: part.view(self._shapes[ref])
+            for refs, kept in zip((self._floats, self._counters), self._kept, strict=False)
+            if refs
+            for ref, part in zip(refs, kept.split([self._shapes[ref].numel() for ref in refs]), strict=True)
         }
 
     def _is_reshaped(self) -> bool:
-        return {place: buffer.shape for place, buffer in self._present().items()} != self._shapes
+        return {ref: buffer.shape for ref, buffer in self._present().items()} != self._shapes
 
     def flaw(self) -> Tensor | None:
         """NaN if a value that was finite no longer is, and else 0. A mask's infinities were there before."""
@@ -86,7 +88,7 @@ class Buffers:
             self._warn_of_unmerged()
         if not self._owners:
             return None
-        only_norms = all(isinstance(module, _BatchNorm) for module in self._owners)
+        only_norms = all(isinstance(module, BatchNorm) for module in self._owners)
         if not only_norms and self._ranks.sum(self._is_reshaped())[0]:
             self._follow_reshaping()
         self._merge_processes()
@@ -95,11 +97,11 @@ class Buffers:
     def _changed_beside_norms(self) -> list[str]:
         before = self._remembered()
         changed = {
-            place
-            for place, now in self._present().items()
-            if not isinstance(place[0], _BatchNorm) and not (place in before and before[place].to(now).equal(now))
+            ref
+            for ref, now in self._present().items()
+            if not isinstance(ref[0], BatchNorm) and not (ref in before and before[ref].to(now).equal(now))
         }
-        return [name for name, place in saved_buffers(self._model).items() if place in changed] if changed else []
+        return [name for name, ref in saved_buffers(self._model).items() if ref in changed] if changed else []
 
     def _warn_of_unmerged(self) -> None:
         if self._ranks.size > 1 and (changed := self._changed_beside_norms()):
@@ -112,57 +114,57 @@ class Buffers:
         """Take the main process's shapes, and keep aside what cannot be put back element by element."""
         present, before = self._present(), self._remembered()
         shapes = self._ranks.on_main(lambda: [list(buffer.shape) for buffer in present.values()])
-        for (place, buffer), shape in zip(present.items(), shapes, strict=True):
+        for (ref, buffer), shape in zip(present.items(), shapes, strict=True):
             if list(buffer.shape) != shape:
-                setattr(*place, buffer.new_zeros(shape))
+                setattr(*ref, buffer.new_zeros(shape))
         present = self._present()
-        same = {place: old for place, old in before.items() if place in present and old.shape == present[place].shape}
-        self._before_reshaping = {place: before.get(place) for place in before | present if place not in same}
+        same = {ref: old for ref, old in before.items() if ref in present and old.shape == present[ref].shape}
+        self._before_reshaping = {ref: before.get(ref) for ref in before | present if ref not in same}
         self.remember(same)
 
     def keep_unless(self, bad: Tensor | bool) -> None:
         if not self._owners:
             return
-        for index, places in enumerate((self._floats, self._counters)):
-            if places and bad is not True:
-                now = flatten(places)
+        for index, refs in enumerate((self._floats, self._counters)):
+            if refs and bad is not True:
+                now = flatten(refs)
                 self._kept[index] = now if bad is False else torch.where(bad, self._kept[index], now)
-            if places and bad is not False:
-                unflatten(self._kept[index], places)
+            if refs and bad is not False:
+                unflatten(self._kept[index], refs)
         reshaped, self._before_reshaping = self._before_reshaping, {}
         if reshaped and bad:
-            for place, old in reshaped.items():
-                setattr(*place, None if old is None else old.clone().to(getattr(*place).dtype))
+            for ref, old in reshaped.items():
+                setattr(*ref, None if old is None else old.clone().to(getattr(*ref).dtype))
             self.remember()
 
-    def _sizes(self) -> list[dict[Place, int]]:
-        return [{place: self._shapes[place].numel() for place in places} for places in (self._floats, self._counters)]
+    def _sizes(self) -> list[dict[BufferRef, int]]:
+        return [{ref: self._shapes[ref].numel() for ref in refs} for refs in (self._floats, self._counters)]
 
     def _merge_processes(self) -> None:
         if self._ranks.size == 1:
             return
         kinds = (self._floats, self._counters)
-        shares = self._shares.of(self._sizes(), self._kept, [flatten(places) for places in kinds])
-        for share, places in zip(shares, kinds, strict=True):
-            if places:
+        shares = self._shares.of(self._sizes(), self._kept, [flatten(refs) for refs in kinds])
+        for share, refs in zip(shares, kinds, strict=True):
+            if refs:
                 dist.all_reduce(share)
-                unflatten(share, places)
+                unflatten(share, refs)
 
 
 @contextmanager
 def held_still(models: list[nn.Module]) -> Iterator[None]:
     """Some buffers change in any forward pass, as quantisation's observers do. Looking at a model must not train it."""
-    places = [place for model in models for place in saved_buffers(model).values()]
+    refs = [ref for model in models for ref in saved_buffers(model).values()]
     before = {
-        place: buffer.clone()
-        for place in places
-        if not nn.parameter.is_lazy(buffer := getattr(*place)) and not buffer.is_sparse
+        ref: buffer.clone()
+        for ref in refs
+        if not nn.parameter.is_lazy(buffer := getattr(*ref)) and not buffer.is_sparse
         if buffer.is_floating_point() or buffer.dtype == torch.int64
     }
     yield
     with torch.no_grad():
-        for place, old in before.items():
-            if (buffer := getattr(*place)) is not None and buffer.shape == old.shape and not buffer.equal(old):
+        for ref, old in before.items():
+            if (buffer := getattr(*ref)) is not None and buffer.shape == old.shape and not buffer.equal(old):
                 buffer.copy_(old)
 
 
@@ -170,14 +172,14 @@ def _flat(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]) if tensors else torch.empty(0)
 
 
-def flatten(places: list[Place]) -> Tensor:
-    return _flat([getattr(*place) for place in places])
+def flatten(refs: list[BufferRef]) -> Tensor:
+    return _flat([getattr(*ref) for ref in refs])
 
 
 @torch.no_grad()
-def unflatten(flat: Tensor, places: list[Place]) -> None:
-    buffers = [getattr(*place) for place in places]
+def unflatten(flat: Tensor, refs: list[BufferRef]) -> None:
+    buffers = [getattr(*ref) for ref in refs]
     parts = flat.split([buffer.numel() for buffer in buffers])
     for dtype in dict.fromkeys(buffer.dtype for buffer in buffers):  # older torch copies a mixed list wrongly on CUDA
         pairs = [(buffer, part) for buffer, part in zip(buffers, parts, strict=True) if buffer.dtype == dtype]
-        torch._foreach_copy_([buffer for buffer, _ in pairs], [part.view(buffer.shape) for buffer, part in pairs])
+        foreach_copy_([buffer for buffer, _ in pairs], [part.view(buffer.shape) for buffer, part in pairs])

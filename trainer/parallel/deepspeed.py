@@ -1,125 +1,34 @@
-"""DeepSpeed ZeRO 1, 2 and 3, through Accelerate's plugin.
+"""DeepSpeed ZeRO 1, 2 and 3.
 
 ZeRO keeps the fp32 weights and the optimizer's state as flat partitions. Each parameter's stretch of this process's
 partition is a Piece, so checkpoints are written and read in place, with no gather.
 """
 
-import json
-import logging
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainer.config import Config
-from trainer.errors import InputError, require
+from trainer.errors import InputError, listing
 from trainer.lazy import deferred_models
-from trainer.messages import listing, say
 from trainer.parallel.blocks import refuse_sparse
+from trainer.parallel.deepspeed_plugin import FIXED_AT_THE_START, ONE_OPTIMIZER, zero_offloads
+from trainer.parallel.optimizer import PreparedZeroOptimizer, follow_replacements, parts_of
 from trainer.parallel.piece import Piece
-from trainer.parallel.strategy import Backend, follow_replacements
-from trainer.private.tensors import before_each_partitioning
-from trainer.process.launcher import asked_strategy, env_flag
-from trainer.training.combined import parts_of
+from trainer.parallel.strategy import Strategy
+from trainer.private.zero import before_each_partitioning, refresh_from_master_weights
+from trainer.process.host import quiet_logger
 
 # A flat partition has lost the parameters' shapes, so only these update it as they would the parameters. All but the
 # last treat each element alone.
 _FOR_PARTITIONS = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SGD", "RMSprop", "Adagrad", "Adadelta", "FastMuon")
-SETTLED = "DeepSpeed settles what it trains at the start. Use accelerate_configs/fsdp.yaml or ddp.yaml"
-ONE_OPTIMIZER = (
-    "DeepSpeed needs one optimizer for each trained model, prepared in one call with it. A second would never get a "
-    "gradient. Use one optimizer with several groups, or accelerate_configs/fsdp.yaml"
-)
 _SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
-
-
-def file_settings() -> dict[str, Any]:
-    """The launcher's deepspeed_config_file, if it has one."""
-    path = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
-    try:
-        return {} if path == "none" else dict(json.loads(Path(path).read_text()))
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read deepspeed_config_file {path}: {error}") from error
-
-
-def named_precision() -> str | None:
-    """That which the launcher's deepspeed_config_file turns on, or fp32 if it turns bf16 off."""
-    enabled = {dtype: file_settings().get(dtype, {}).get("enabled") for dtype in ("bf16", "fp16")}
-    return next((dtype for dtype in enabled if enabled[dtype] is True), "fp32" if enabled["bf16"] is False else None)
-
-
-def shards_weights() -> bool:
-    if asked_strategy() != "DeepSpeed":
-        return False
-    stage = file_settings().get("zero_optimization", {}).get("stage", os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE"))
-    return str(stage) == "3"
-
-
-def make_plugin(config: Config, accumulation: int, precision: str) -> DeepSpeedPlugin:
-    require("deepspeed", "deepspeed", "DeepSpeed")
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    if env_flag("ACCELERATE_DEEPSPEED_ZERO3_INIT"):
-        say("zero3_init_flag is not used: with trainer.deferred_init no process holds the whole model")
-    plugin = DeepSpeedPlugin(zero3_init_flag=False)
-    settings = plugin.deepspeed_config
-    for section in ("optimizer", "scheduler"):
-        if section in settings:
-            raise InputError(f"the DeepSpeed file's {section} section would override the trainer's own. Take it out")
-    zero = settings["zero_optimization"]
-    if zero.get("stage") not in (1, 2, 3):
-        raise InputError(
-            f"zero_stage {zero.get('stage')} shards nothing. Use 1, 2 or 3, or accelerate_configs/ddp.yaml"
-        )
-    for offload in ("offload_optimizer", "offload_param"):
-        if (device := zero.get(offload, {}).get("device", "none")) not in ("none", "cpu"):
-            raise InputError(
-                f"{offload}_device {device} is not supported. Set it to cpu or none in the launcher's config"
-            )
-    if _offloads(zero, "param") and zero["stage"] < 3:
-        raise InputError("offload_param_device needs zero_stage 3. Raise the stage, or set it to none")
-    if zero.get("mics_shard_size", -1) > 0:
-        raise InputError("mics_shard_size is not supported. Take it out, or use accelerate_configs/hsdp.yaml")
-    # Or Accelerate would put DeepSpeed's own Adam in the optimizer's place, whatever that was.
-    settings["zero_force_ds_cpu_optimizer"] = False
-    micro = config.batch_size // (accumulation * int(os.environ.get("WORLD_SIZE", 1)))
-    for key, ours in (("train_micro_batch_size_per_gpu", micro), ("train_batch_size", config.batch_size)):
-        if settings.get(key, "auto") not in ("auto", ours):
-            raise InputError(f'the DeepSpeed file\'s {key} is {settings[key]}, and ours is {ours}. Set it to "auto"')
-        settings[key] = ours
-    for dtype in ("fp16", "bf16"):
-        if settings.get(dtype, {}).get("enabled", "auto") not in ("auto", precision == dtype):
-            raise InputError(
-                f"the DeepSpeed file's {dtype}.enabled disagrees with the mixed precision asked for, {precision}. "
-                'Set it to "auto"'
-            )
-        settings.setdefault(dtype, {})["enabled"] = precision == dtype
-    # ZeRO-2 would otherwise let a NaN into the weights under bf16.
-    settings["bf16"]["check_grad_overflow"] = True
-    # DeepSpeed clips inside its own step, and ignores the limit given to clip_grad_norm_.
-    settings.update(gradient_accumulation_steps=accumulation, gradient_clipping=config.clip)
-    # Its defaults suit billions of parameters: buckets of gigabytes, and anything under 100,000 left unsharded.
-    for key, size in (("reduce_bucket_size", 50_000_000), ("stage3_param_persistence_threshold", 1_000)):
-        if zero.get(key, "auto") == "auto":
-            zero[key] = size
-    if zero.get("stage3_prefetch_bucket_size") == "auto":
-        del zero["stage3_prefetch_bucket_size"]
-    return plugin
-
-
-def _offloads(zero: dict[str, Any], what: str) -> bool:
-    return bool(zero.get(f"offload_{what}", {}).get("device") == "cpu")
-
-
-def build_models_whole() -> None:
-    """Accelerate tells transformers of ZeRO-3, whose from_pretrained would then wait for ranks that wait for it."""
-    require("transformers.integrations.deepspeed", "deepspeed", "DeepSpeed").unset_hf_deepspeed_config()
 
 
 class _Stretch(NamedTuple):
@@ -131,7 +40,7 @@ class _Stretch(NamedTuple):
     start: int
 
 
-class DeepSpeedBackend(Backend):
+class DeepSpeed(Strategy):
     sharded = True
     keeps_gradients = False
     can_be_split_anew = False
@@ -145,6 +54,7 @@ class DeepSpeedBackend(Backend):
         return int(self.accelerator.deepspeed_plugin.zero_stage)
 
     def adapt(self, config: Config, is_first: bool) -> None:
+        quiet_logger("DeepSpeed")
         refuse_sparse(self.model, "DeepSpeed")
         super().adapt(config, is_first)
 
@@ -157,7 +67,7 @@ class DeepSpeedBackend(Backend):
             raise InputError(ONE_OPTIMIZER)
         own = set(given.parameters())
         if not any(parameter.requires_grad for parameter in own):
-            raise InputError(f"{kind} has an optimizer and is frozen. {SETTLED}")
+            raise InputError(f"{kind} has an optimizer and is frozen. {FIXED_AT_THE_START}")
         if not all(own.issuperset(group["params"]) for group in optimizers[0].param_groups):
             raise InputError(
                 f"under DeepSpeed the optimizer of {kind} cannot hold parameters of anything else. Give each model "
@@ -171,7 +81,7 @@ class DeepSpeedBackend(Backend):
             follow_replacements(optimizers[0])
             engine, optimizer = Accelerator.prepare(self.accelerator, given, *optimizers)
         self.attach(engine)
-        return [optimizer]
+        return [PreparedZeroOptimizer(optimizer.optimizer)]
 
     def _made_one_by_one(self, given: nn.Module) -> AbstractContextManager[None]:
         """A deferred parameter is empty until ZeRO-3 comes to cut it up, and only the main process needs its values."""
@@ -181,7 +91,9 @@ class DeepSpeedBackend(Backend):
         def fill(parameter: Tensor) -> None:
             if (values := first_values.pop(parameter, None)) is not None:
                 parameter.data = parameter.new_zeros(values.shape)
-                if self.ranks.is_main and not (self.is_about_to_resume and parameter.requires_grad):
+                if self.skips_first_weights and parameter.requires_grad:
+                    parameter.data.fill_(math.nan)
+                elif self.ranks.is_main:
                     values.read_into(parameter.data)
 
         return before_each_partitioning(fill) if first_values else nullcontext()
@@ -193,7 +105,7 @@ class DeepSpeedBackend(Backend):
             with self._made_one_by_one(self.model):
                 self.engine = Accelerator.prepare(self.accelerator, self.model)
         self._stretches = {}
-        Backend.attach(self, self.model if self._stage == 3 else self.model.to(self.accelerator.device))
+        Strategy.attach(self, self.model if self._stage == 3 else self.model.to(self.accelerator.device))
 
     def attach(self, prepared: nn.Module) -> None:
         super().attach(prepared)
@@ -210,12 +122,12 @@ class DeepSpeedBackend(Backend):
             vars(partition)["cut_into_pieces"] = lambda flat, names=names: [self._cut(name, flat) for name in names]
 
     def train_also(self, names: set[str]) -> None:
-        raise InputError(f"{listing(sorted(names), 3)} became trainable during the run. {SETTLED}")
+        raise InputError(f"{listing(sorted(names), 3)} became trainable during the run. {FIXED_AT_THE_START}")
 
     def refuse_freezing(self) -> None:
         """ZeRO would go on decaying the weight, and moving it by its momentum."""
         if names := [name for name in self._stretches if not self.parameters[name].requires_grad]:
-            raise InputError(f"{listing(names, 3)} was frozen during the run. {SETTLED}")
+            raise InputError(f"{listing(names, 3)} was frozen during the run. {FIXED_AT_THE_START}")
 
     def refuse_outside_changes(self) -> None:
         """ZeRO-3 keeps only its small parameters whole, so only those can show it."""
@@ -263,7 +175,7 @@ class DeepSpeedBackend(Backend):
     def describe(self) -> str:
         zero = self.accelerator.deepspeed_plugin.deepspeed_config["zero_optimization"]
         offloaded = [
-            words for what, words in (("optimizer", "optimizer"), ("param", "weights")) if _offloads(zero, what)
+            words for what, words in (("optimizer", "optimizer"), ("param", "weights")) if zero_offloads(zero, what)
         ]
         return f"DeepSpeed ZeRO-{self._stage}" + (f", {' and '.join(offloaded)} offloaded" if offloaded else "")
 
@@ -287,10 +199,7 @@ class DeepSpeedBackend(Backend):
         if self._stage < 3:
             self._zero.update_lp_params()
             return
-        self._zero.checkpoint_event_prologue()
-        for group in range(len(self._zero.fp16_groups)):
-            self._zero._reassign_or_swap_out_partitioned_parameters(group)
-        self._zero.checkpoint_event_epilogue()
+        refresh_from_master_weights(self._zero)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, dict[str, Any]]:
         return {

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -21,15 +22,11 @@ from trainer.messages import say, warn
 from trainer.parallel.blocks import refuse_sparse, repeated_blocks
 from trainer.parallel.mesh import Mesh
 from trainer.parallel.piece import Piece
-from trainer.parallel.strategy import Backend
-from trainer.private.tensors import (
-    allocate_meta_parameters,
-    assignable_shards,
-    gathered,
-    replaced,
-    settle_gradient_types,
-)
+from trainer.parallel.strategy import Strategy
+from trainer.private.distributed import gathered, settle_gradient_types
+from trainer.private.modules import allocate_meta_parameters
 from trainer.process.launcher import asked_strategy, env_flag
+from trainer.scoped import replaced
 
 # With fewer parameters than this, gathering them all at once costs no memory to speak of.
 _WORTH_SEVERAL_UNITS = 10_000_000
@@ -68,7 +65,7 @@ def make_plugin(on_cpu: bool) -> FullyShardedDataParallelPlugin:
     )
 
 
-class FSDPBackend(Backend):
+class FSDP(Strategy):
     sharded = True
     _is_evaluating = False
 
@@ -93,7 +90,7 @@ class FSDPBackend(Backend):
         if (policy := plugin.mixed_precision_policy) is not None:
             plugin.mixed_precision_policy = MixedPrecisionPolicy(policy.param_dtype, reduce_dtype=torch.float32)
         if is_first:
-            self._patches.enter_context(assignable_shards())
+            self._patches.enter_context(_assignable_shards())
         refuse_sparse(self.model, "FSDP")
         for name, parameter in self.parameters.items():
             if parameter.ndim == 0:
@@ -137,7 +134,9 @@ class FSDPBackend(Backend):
         allocate_meta_parameters(given, self.state_device)
         for name, values in first_values.items():
             parameter = given.get_parameter(name)
-            if not (self.is_about_to_resume and parameter.requires_grad):
+            if self.skips_first_weights and parameter.requires_grad:
+                Piece.of(parameter).data.fill_(torch.nan)
+            else:
                 Piece.of(parameter).fill_from(values)
 
     @property
@@ -211,6 +210,23 @@ class FSDPBackend(Backend):
         with gathered(self._units, len(self._units) if alone else 1), replaced(self, "_is_evaluating", True):
             yield self.prepared
         self.release()
+
+
+@contextmanager
+def _assignable_shards() -> Iterator[None]:
+    """`parameter.data = ...` on a sharded parameter is lost without a word. This makes it a copy into the shard."""
+    from torch.distributed.tensor import DTensor
+
+    usual: Any = Tensor.data
+
+    def assign(tensor: Any, value: Any) -> None:
+        if isinstance(tensor, nn.Parameter) and (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
+            tensor.detach().copy_(value.detach())
+        else:
+            usual.__set__(tensor, value)
+
+    with patch.object(DTensor, "data", property(usual.__get__, assign)):
+        yield
 
 
 def _shares_its_embedding_widely(model: Any) -> bool:

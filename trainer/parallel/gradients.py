@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.parallel.ranks import Ranks
+from trainer.private.tensors import foreach_mul_
 
 
 def gradients_of(optimizer: Any) -> list[Tensor]:
@@ -31,7 +32,7 @@ def scale(gradients: list[Tensor], factor: Tensor | float) -> None:
         local = [g.to_local() if hasattr(g, "to_local") else g for g in gradients if not g.is_sparse]
         for device in {gradient.device for gradient in local}:
             own_factor: Any = factor.to(device) if isinstance(factor, Tensor) else factor
-            torch._foreach_mul_([gradient for gradient in local if gradient.device == device], own_factor)
+            foreach_mul_([gradient for gradient in local if gradient.device == device], own_factor)
         for gradient in gradients:
             if gradient.is_sparse:
                 gradient.mul_(factor)

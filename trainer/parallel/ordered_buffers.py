@@ -3,12 +3,11 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainer.errors import InputError
-from trainer.messages import listing
+from trainer.errors import InputError, listing
 from trainer.parallel.buffers import Buffers, flatten, unflatten
 from trainer.parallel.ranks import Ranks
+from trainer.private.modules import BatchNorm
 
 
 class OrderedBuffers(Buffers):
@@ -30,7 +29,7 @@ class OrderedBuffers(Buffers):
             self._owners = self._find_owners()
         if index is None or not self._owners:
             return
-        if not all(isinstance(owner, _BatchNorm) for owner in self._owners) and (names := self._changed_beside_norms()):
+        if not all(isinstance(owner, BatchNorm) for owner in self._owners) and (names := self._changed_beside_norms()):
             raise InputError(
                 f"{listing(names, 3)} changes in the forward pass, so each micro-batch depends on the one before, and "
                 "--same-bits cannot hold. Change it between steps, or drop the flag"
@@ -50,8 +49,8 @@ class OrderedBuffers(Buffers):
         floats, counters = (self._of_all(torch.stack([found[kind] for _, found in results])) for kind in (0, 1))
         in_order = [[floats[at], counters[at]] for at in sorted(range(len(indices)), key=indices.__getitem__)]
         chained = self._shares.chained(self._sizes(), self._kept, in_order)
-        for flat, places in zip(chained, (self._floats, self._counters), strict=True):
-            unflatten(flat, places)
+        for flat, refs in zip(chained, (self._floats, self._counters), strict=True):
+            unflatten(flat, refs)
 
     def _of_all(self, rows: Tensor) -> Tensor:
         if self._ranks.size == 1:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.parallel.ranks import Ranks
+from trainer.private.tensors import foreach_add_, foreach_copy_
 
 T = TypeVar("T")
 # In elements. A GPU's kernels add in another order for a tensor that is not aligned.
@@ -82,7 +83,7 @@ class OrderedSum:
         for row, gradients in zip(flat, partial, strict=True):
             views = {parameter: view for parameter, view in _views(row, parameters) if parameter in gradients}
             if views:
-                torch._foreach_copy_(list(views.values()), [gradients.pop(parameter) for parameter in views])
+                foreach_copy_(list(views.values()), [gradients.pop(parameter) for parameter in views])
         stretches = [largest_within(self._whole, held) for held in self._held]
         counts = [len(own) for own in stretches]
         slices = flat.new_empty(sum(counts), width)
@@ -101,7 +102,7 @@ def _joined(stretch: Stretch, known: dict[Stretch, T], add: Callable[[T, T], T])
 
 def _add_gradients(left: Gradients, right: Gradients) -> Gradients:
     if both := [parameter for parameter in left if parameter in right]:
-        torch._foreach_add_([left[parameter] for parameter in both], [right[parameter] for parameter in both])
+        foreach_add_([left[parameter] for parameter in both], [right[parameter] for parameter in both])
     return right | left
 
 

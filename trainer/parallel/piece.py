@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainer.lazy.stored import Stored
 from trainer.parallel.mesh import Mesh
+from trainer.private.distributed import local_shard
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Piece:
             return Piece(tensor.detach(), tuple(tensor.shape))
         (rows, *rest), mesh = tensor.shape, Mesh.of(tensor)
         first_row = min(rows, math.ceil(rows / mesh.shards) * mesh.shard)
-        return Piece(tensor._local_tensor.detach().view(-1), tuple(tensor.shape), first_row * math.prod(rest), mesh)
+        return Piece(local_shard(tensor).view(-1), tuple(tensor.shape), first_row * math.prod(rest), mesh)
 
     def fill_from(self, whole: Tensor | Stored) -> None:
         start = self.start or 0

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from trainer.parallel.blocks import refuse_sparse
 from trainer.parallel.ordered_buffers import OrderedBuffers
 from trainer.parallel.ordered_sum import OrderedSum
 from trainer.parallel.ranks import Ranks
-from trainer.parallel.strategy import Backend
+from trainer.parallel.strategy import Strategy
 
 _EVEN_PASSES = (
     "--same-bits needs every backward pass inside accelerator.accumulate, and as many for each micro-batch. Add a "
@@ -36,21 +35,12 @@ def refuse_the_launch(strategy: str, is_compiled: bool) -> None:
         )
 
 
-@contextmanager
-def on_one_thread() -> Iterator[None]:
-    """A CPU's kernels cut their sums by the number of threads."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-class SameBitsBackend(Backend):
+class SameBits(Strategy):
     """The model runs as in one process. `OrderedBackward` combines its gradients."""
 
-    buffers_kind = OrderedBuffers
+    def __init__(self, accelerator: Accelerator, model: nn.Module, ranks: Ranks) -> None:
+        super().__init__(accelerator, model, ranks)
+        self.buffers = OrderedBuffers(model, ranks)
 
     def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
         self.attach(self.accelerator.prepare_model(given, evaluation_mode=True))  # which leaves out DDP

@@ -1,71 +1,99 @@
-"""One model in one process or under DDP, where each process holds all of it. Sharded backends override what differs."""
+"""What a run needs of one model under any launch. Single, DDP, FSDP and DeepSpeed each implement it."""
 
-import os
+from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import cache
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from trainer.config import Config
-from trainer.devices import recurrent, tuning
-from trainer.devices.precision import refuse_scaling_half_weights
+from trainer.devices import cpu_linear, recurrent
+from trainer.devices.precision import refuse_scaling_half_weights, with_tf32
 from trainer.errors import InputError
 from trainer.parallel.blocks import (
     norms_with_statistics,
     recomputing,
-    refuse_sparse,
     repeated_blocks,
     repeated_sequences,
     with_fp32_weights,
 )
-from trainer.parallel.buckets import GradientBuckets
 from trainer.parallel.buffers import Buffers, saved_buffers
-from trainer.parallel.naming import state_dict_names
+from trainer.parallel.naming import StateDictNames, state_dict_names
+from trainer.parallel.optimizer import is_shaped_like
 from trainer.parallel.piece import Piece
 from trainer.parallel.ranks import Ranks
-from trainer.private.tensors import rebuild_reducer, replaced, settle_buckets
+from trainer.private.accelerator import forget_preparation
+from trainer.private.optimizers import scale_of
+from trainer.process.allocator import keep_freed_memory
+from trainer.scoped import replaced
 
 
-class Backend:
-    """Made before `accelerator.prepare` and attached after it. It names tensors as the plain model does."""
+class Strategy(Protocol):
+    """Made before `accelerator.prepare` and attached after it. It names tensors as the plain model does.
 
-    sharded = False
-    keeps_gradients = True
+    The methods with a body suit a process that holds the whole model, and a strategy overrides those that do not.
+    """
+
+    accelerator: Accelerator
+    ranks: Ranks
+    model: nn.Module
+    prepared: nn.Module
+    """What the loop calls: the model, or a wrapper around it."""
+    parameters: dict[str, Tensor]
+    shapes: dict[str, tuple[int, ...]]
+    frozen: set[str]
+    """As the model was built."""
+    trained: set[str]
+    """The parameters whose gradients the launch combines: all that have ever been trainable."""
+    names: StateDictNames
+    buffers: Buffers
+    _patches: ExitStack
+
+    sharded: bool = False
+    keeps_gradients: bool = True
     """Whether they stand in each parameter's `grad` after the backward pass."""
-    may_reuse_gradients = False
-    """Whether the loop is known to hold on to no gradient after `zero_grad`."""
-    is_about_to_resume = False
-    """Whether the loop is known to read no trained weight before a checkpoint replaces it."""
-    uses_every_parameter = False
-    """Whether each step is known to give every trained weight a gradient."""
-    can_be_split_anew = True
+    can_be_split_anew: bool = True
     """Whether the accumulation may change after `prepare`."""
-    buffers_kind = Buffers
+    may_reuse_gradients: bool = False
+    """Whether the loop holds on to no gradient after `zero_grad`."""
+    skips_first_weights: bool = False
+    """Whether a checkpoint replaces the trained weights before the loop reads them. Until then they are NaN."""
+    uses_every_parameter: bool = False
+    """Whether each step is known to give every trained weight a gradient."""
 
     def __init__(self, accelerator: Accelerator, model: nn.Module, ranks: Ranks) -> None:
         self.accelerator, self.ranks, self.model, self.prepared = accelerator, ranks, model, model
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.parameters = dict(model.named_parameters())
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
         self.frozen = {name for name, parameter in self.parameters.items() if not parameter.requires_grad}
-        """As the model was built."""
-        self.aliases, self.unlisted, self.own_entries = state_dict_names(model)
-        self.buffers = self.buffers_kind(model, ranks)
-        self._patches = ExitStack()
-        self._buckets = self._patches.enter_context(closing(GradientBuckets(accelerator)))
+        self.names, self.buffers, self._patches = state_dict_names(model), Buffers(model, ranks), ExitStack()
+
+    @abstractmethod
+    def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
+        """Prepare the model, or a module around it, and return those of its optimizers that this prepared too."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the start line and config.json."""
 
     def adapt(self, config: Config, is_first: bool) -> None:
         """Change how the model runs, until `close`. The launch's settings must fit the run's first model."""
-        self._patches.enter_context(tuning.tuned(self.accelerator, self.model, config, self.sharded))
+        device, precision = self.accelerator.device, self.accelerator.mixed_precision
+        if device.type == "cuda":
+            self._patches.enter_context(with_tf32())
+        if device.type == "cpu":
+            keep_freed_memory(self.sharded)
+            if precision == "no" and not config.compile and cpu_linear.is_faster():
+                self._patches.enter_context(cpu_linear.through_onednn(self.model))
+        for parameter in self.model.parameters() if self.sharded else ():  # shards are cut from the row-major layout
+            parameter.data = parameter.data.contiguous()
         # Accelerate puts autocast on the model itself; this takes it off again at the end.
         self._replace_forward(self.model, self.model.forward)
-        self._patches.callback(_forget_preparation, self.model)
-        device, precision = self.accelerator.device, self.accelerator.mixed_precision
+        self._patches.callback(forget_preparation, self.model)
         if self.accelerator.scaler is not None and device.type != "cpu":
             refuse_scaling_half_weights(self.parameters.items())
         self._patches.enter_context(recurrent.adapted(self.model, device, precision))
@@ -95,29 +123,6 @@ class Backend:
             for norm in norms_with_statistics(self.model):
                 self._replace_forward(norm, with_fp32_weights(norm))
 
-    def prepare(self, given: nn.Module, optimizers: list[Any]) -> list[Any]:
-        """Prepare the model, or a module around it, and return those of its optimizers that this prepared too."""
-        if self.accelerator.use_distributed and self.accelerator.device.type != "cpu":
-            refuse_sparse(self.model, "DDP on GPUs")
-        in_buckets = self.accelerator.use_distributed and self.may_reuse_gradients
-        # DDP refuses a model that has nothing to train.
-        untrained = not any(parameter.requires_grad for parameter in given.parameters())
-        searches = not (in_buckets and self.uses_every_parameter)
-        with ExitStack() as stack:
-            if in_buckets and not untrained:
-                stack.enter_context(self._buckets.taking(given))
-            if not searches:
-                stack.enter_context(replaced(self.accelerator.ddp_handler, "find_unused_parameters", False))
-            self.attach(self.accelerator.prepare_model(given, evaluation_mode=untrained))
-            for wrapper in self._ddp_wrappers():
-                # Or DDP would move every input to the GPU, also lengths that `pack_padded_sequence` needs on the CPU.
-                wrapper.device_ids = None
-                if not searches:
-                    settle_buckets(wrapper)
-        if self.accelerator.use_distributed and searches:
-            _silence_ddp_unused_warning(self.accelerator.device)
-        return []
-
     def place_frozen(self) -> None:
         """In place, since the loss holds the module itself."""
         self.attach(self.model.to(self.accelerator.device))
@@ -131,7 +136,6 @@ class Backend:
                 # An optimizer that was made earlier still holds the old one.
                 self.parameters[name] = vars(old)["replaced_by"] = new
         self.trained = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
-        """The parameters whose gradients the launch combines: all that have ever been trainable."""
 
     def train_also(self, names: set[str]) -> None:
         self.trained |= names
@@ -139,29 +143,13 @@ class Backend:
             self._include_trainable()
 
     def _include_trainable(self) -> None:
-        self._buckets.close()
-        for wrapper in self._ddp_wrappers():
-            rebuild_reducer(wrapper)
+        """Called while all of `trained` require a gradient."""
 
     def allow_frozen_passes(self) -> None:
-        """DDP expects gradients after any forward pass, also one through a model that is frozen for the moment."""
-        for wrapper in self._ddp_wrappers():
-
-            def forward(*args: Any, wrapper: Any = wrapper, **kwargs: Any) -> Any:
-                if any(self.parameters[name].requires_grad for name in self.trained):
-                    return type(wrapper).forward(wrapper, *args, **kwargs)
-                return wrapper.module(*args, **kwargs)
-
-            self._replace_forward(wrapper, forward)
-
-    def _ddp_wrappers(self) -> list[DistributedDataParallel]:
-        return [module for module in self.prepared.modules() if isinstance(module, DistributedDataParallel)]
+        """For a loop that freezes one model while it trains another."""
 
     def close(self) -> None:
         self._patches.close()
-
-    def describe(self) -> str:
-        return "DDP" if self.accelerator.use_distributed else "single"
 
     @property
     def state_device(self) -> torch.device:
@@ -200,7 +188,7 @@ class Backend:
     def optimizer_state(self, optimizer: Any) -> dict[str, dict[str, Any]]:
         """For each parameter, its state: a Piece for what is shaped like the parameter, else the value itself."""
         return {
-            name: {key: Piece.of(value) if is_like(value, parameter) else value for key, value in state.items()}
+            name: {key: Piece.of(value) if is_shaped_like(value, parameter) else value for key, value in state.items()}
             for name, parameter in self.parameters.items()
             if (state := optimizer.state.get(parameter))
         }
@@ -234,7 +222,7 @@ class Backend:
     def loss_scale(self) -> Tensor | float:
         """fp16's current scale, without waiting for the device; 0 when the loss is not scaled."""
         scaler = self.accelerator.scaler
-        return 0.0 if scaler is None else scaler._scale.clone()
+        return 0.0 if scaler is None else scale_of(scaler)
 
     def grad_norm(self, reported: Any) -> Tensor:
         whole = reported.full_tensor() if hasattr(reported, "full_tensor") else reported
@@ -248,11 +236,10 @@ class Backend:
     @contextmanager
     def trying(self) -> Iterator[None]:
         """For a pass that is no part of a step."""
-        with ExitStack() as stack:
-            stack.callback(self.model.zero_grad)
-            for wrapper in self._ddp_wrappers():
-                stack.enter_context(wrapper.no_sync())
+        try:
             yield
+        finally:
+            self.model.zero_grad()
 
     def trial_gradients(self, loss: Tensor) -> list[Tensor]:
         """Inside `trying`. They bypass `grad`, whose hooks would tell DDP."""
@@ -269,45 +256,9 @@ class Backend:
         yield self.model
 
 
-def is_like(value: Any, parameter: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape and not value.is_sparse
-
-
-def follow_replacements(optimizer: Any) -> None:
-    """FSDP replaces a model's parameters with their shards, and deferred ones are replaced too."""
-    for group in optimizer.param_groups:
-        group["params"][:] = [getattr(parameter, "replaced_by", parameter) for parameter in group["params"]]
-    for old in [key for key in optimizer.state if hasattr(key, "replaced_by")]:  # Adagrad makes its state at once
-        state = optimizer.state[old.replaced_by] = optimizer.state.pop(old)
-        for key, value in state.items():
-            if is_like(value, old):
-                state[key] = torch.zeros_like(old.replaced_by, dtype=value.dtype)
-                Piece.of(state[key]).fill_from(value)
-
-
 @contextmanager
 def _trainable(parameters: list[Tensor]) -> Iterator[None]:
     resting = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
     yield
     for parameter in resting:
         parameter.requires_grad_(False)
-
-
-def _forget_preparation(model: nn.Module) -> None:
-    """So that the same model can be trained again."""
-    for mark in ("_is_accelerate_prepared", "_original_forward"):
-        model.__dict__.pop(mark, None)
-
-
-@cache
-def _silence_ddp_unused_warning(device: torch.device) -> None:
-    """DDP advises once, from C++, to turn off a setting that exact resume needs. Let it do so unheard."""
-    throwaway = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
-    stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 2)
-    try:
-        throwaway(torch.ones(1, device=device)).backward()
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-        os.close(null)

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.errors import InputError
-from trainer.messages import listing
+from trainer.errors import InputError, listing
 from trainer.sources.rows import tidy
 
 

@@ -5,34 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from trainer.data.indexed import Rows
 from trainer.data.opening import Single
 from trainer.data.records import Tally
 from trainer.errors import InputError
 from trainer.messages import say, warn
-from trainer.predict.predictor import Generating
+from trainer.predict.predictor import Generating, Question
 from trainer.predict.sampling import Sampling
-from trainer.recipes.finetune.chat.layout import Layout
-from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.examples import Example, Pair
-from trainer.recipes.lm.data import Documents
-from trainer.sources.rows import text_cell
-from trainer.sources.source import Source
 
 _NUMBER = re.compile(r"\$?(-?\d{1,3}(?:,\d{3})+(?:\.\d+)?|-?\d+(?:\.\d+)?)\.?")
 _BATCHES_SORTED = 16
-
-
-class Question(NamedTuple):
-    prompt: list[int]
-    answer: str | None
-    """As the data has it; None if the context cut it short."""
-    start: str | None = None
-    """For a line of plain text: its part before the answer, which the pattern needs to find that again."""
 
 
 @dataclass
@@ -90,32 +74,16 @@ class ExactMatch:
     def _not_in(self, text: str) -> InputError:
         return InputError(f"--answer-pattern finds nothing in the data's own {text[-120:]!r}. Give one that does")
 
-    def in_examples(self, validation: Single) -> Iterator[Question]:
-        """Of a conversation, the last turn that is learnt."""
-        is_indexed = isinstance(validation, Rows)
-        examples: Any = validation
-        rows = map(examples.row, range(len(examples))) if is_indexed else examples.in_order(Tally(True, quiet=True))
-        for row in rows:
-            example = row.chosen if isinstance(row, Pair) else row
-            tokens = (example.tokens if isinstance(example, Example) else example).tolist()
-            if tokens[-1] not in self.predictor.stops:
-                yield Question([], None)
-            elif isinstance(example, Example) and (self.predictor.converses or isinstance(row, Pair)):
-                first = int(np.flatnonzero(~example.learnt)[-1]) + 1
-                yield Question(tokens[:first], self.predictor.text(tokens[first:-1]))
-            else:
-                yield self._in_a_line(self.predictor.text(tokens[tokens[0] in self.predictor.stops : -1]))
+    def in_tokens(self, tokens: list[int], first_of_the_answer: int | None = None) -> Question:
+        """Without that, the pattern finds the answer."""
+        predictor = self.predictor
+        if tokens[-1] not in predictor.stops:
+            return Question([], None)
+        if first_of_the_answer is None:
+            return self.in_a_line(predictor.text(tokens[tokens[0] in predictor.stops : -1]))
+        return Question(tokens[:first_of_the_answer], predictor.text(tokens[first_of_the_answer:-1]))
 
-    def in_rows(self, source: Source, layout: Layout | None, config: Any) -> Iterator[Question]:
-        """For a model from scratch, which has no template: prompts beside their answers, or else lines."""
-        column = "" if layout else Documents.of(source, config).column
-        for row in source.rows(source.tally()):
-            if layout and layout.prompt and layout.response:
-                yield Question(self.predictor.prompt(text_cell(row, layout.prompt)), text_cell(row, layout.response))
-            elif text := text_cell(row, column).strip():
-                yield self._in_a_line(text)
-
-    def _in_a_line(self, text: str) -> Question:
+    def in_a_line(self, text: str) -> Question:
         if self.pattern is None:
             raise InputError(
                 "the rows are plain text, so nothing tells a prompt from its answer. Give --answer-pattern, such as "
@@ -127,12 +95,10 @@ class ExactMatch:
         return Question(self.predictor.prompt(start), text[len(start) :], start)
 
 
-def exchange_in(source: Source) -> Layout | None:
-    try:
-        layout = Layout.of(source.first_row, FinetuneConfig())
-    except InputError:
-        return None
-    return layout if layout.prompt else None
+def examples_in(validation: Single) -> Iterator[Any]:
+    if isinstance(validation, Rows):
+        return map(validation.row, range(len(validation)))
+    return validation.in_order(Tally(True, quiet=True))
 
 
 def compiled(pattern: str | None) -> re.Pattern[str] | None:

@@ -1,18 +1,58 @@
-"""What training, evaluation, prediction, export and serving share of a recipe."""
+"""All that evaluation, prediction and serving ask of a recipe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from trainer.errors import InputError
+from trainer.lazy.deferred import real
+from trainer.messages import quiet
 from trainer.predict.sampling import Answer, NextLogits, Sampling, generate
 
 Encoded = tuple[list[Any], tuple[Tensor, ...]]
 """What to call each input of a batch, and the module's arguments."""
 PROMPTS_AT_ONCE = 16
+
+
+class Value(NamedTuple):
+    name: str
+    mean: float
+    std: float
+
+
+class Field(NamedTuple):
+    """Of the served page's form."""
+
+    name: str
+    kind: Literal["number", "date", "datetime-local", "choice", "text"]
+    placeholder: str = ""
+    choices: Sequence[str] = ()
+
+
+class Form(NamedTuple):
+    fields: list[Field]
+    button: str = "Predict"
+    note: str = ""
+
+
+class Question(NamedTuple):
+    """For exact match."""
+
+    prompt: list[int]
+    answer: str | None
+    """As the data has it; None if the context cut it short."""
+    start: str | None = None
+    """For a line of plain text: its part before the answer, which the pattern needs to find that again."""
+
+
+class Questions(NamedTuple):
+    by_set: Mapping[str, Iterable[Question]]
+    has_text: bool = True
+    """Whether the same data also gives a loss."""
 
 
 class Predictor(ABC):
@@ -22,6 +62,10 @@ class Predictor(ABC):
     module: nn.Module
     """The model with all arithmetic around it."""
     classes: list[str] | None = None
+    value: Value | None = None
+    """If it predicts a number."""
+    generates = converses = continues = takes_images = False
+    """`converses`: a prompt is a user's message or a conversation. `continues`: the output is shown behind it."""
 
     @abstractmethod
     def predict(self, inputs: Sequence[Any], config: Any, sampling: Sampling) -> Iterator[dict[str, Any]]:
@@ -30,6 +74,14 @@ class Predictor(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Write all but the weights."""
+
+    @abstractmethod
+    def raw_outputs(self, inputs: Sequence[Any]) -> Tensor:
+        """Logits; for a number, its distance from the mean in standard deviations. An export must give the same."""
+
+    @abstractmethod
+    def from_a_request(self, given: Any) -> Any:
+        """An input for `predict`, from a served request. It must never be taken for the name of a file."""
 
     @property
     def device(self) -> torch.device:
@@ -49,6 +101,19 @@ class OnePass(Predictor):
     def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """The module's arguments in a batch of the recipe's task."""
 
+    def form(self) -> Form:
+        """Its values go to `predict` as one dict. A model that takes images has none."""
+        raise NotImplementedError
+
+    def as_one_batch(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        with quiet():
+            batches = [arguments for _, arguments in self.encode(inputs, self.config)]
+        return tuple(map(torch.cat, zip(*batches, strict=True)))
+
+    @torch.no_grad()
+    def raw_outputs(self, inputs: Sequence[Any]) -> Tensor:
+        return real(self.module(*self.as_one_batch(inputs))).float()
+
     def predict(self, inputs: Sequence[Any], config: Any, sampling: Sampling) -> Iterator[dict[str, Any]]:
         for names, arguments in self.encode(inputs, config):
             found = self.decode(self.module(*(argument.to(self.device) for argument in arguments)))
@@ -56,8 +121,7 @@ class OnePass(Predictor):
 
 
 class Generating(Predictor):
-    converses = False
-    """Whether a prompt is a user's message or a conversation, and not a text to continue."""
+    generates = True
     longest = 1 << 30
     """The most tokens of a prompt and its answer."""
 
@@ -74,6 +138,21 @@ class Generating(Predictor):
     @property
     @abstractmethod
     def stops(self) -> Collection[int]: ...
+
+    @abstractmethod
+    def questions(self, matching: Any, config: Any, is_own: bool, open_sets: Callable[[Any], Any]) -> Questions:
+        """Of the run's own validation data, or of other data. `open_sets(config)` gives it as the task has it."""
+
+    def from_a_request(self, given: Any) -> Any:
+        if not self.converses and not isinstance(given, str):
+            raise InputError("an input must be a text to continue")
+        return given
+
+    def trial_prompts(self, inputs: Sequence[Any]) -> list[list[int]]:
+        return [self.prompt(text)[: self.config.context] for text in inputs]
+
+    def raw_outputs(self, inputs: Sequence[Any]) -> Tensor:
+        return logits_of(self.module, self.trial_prompts(inputs))
 
     def start(
         self, prompts: Sequence[list[int]], sampling: Sampling, model: Any = None, device: torch.device | None = None
@@ -94,3 +173,12 @@ class Generating(Predictor):
             batch = inputs[first : first + PROMPTS_AT_ONCE]
             for given, answer in zip(batch, self.answers(list(map(self.prompt, batch)), sampling), strict=True):
                 yield {"input": given, "output": self.text(answer.tokens)}
+
+
+@torch.no_grad()
+def logits_of(model: Any, prompts: list[list[int]]) -> Tensor:
+    """One pass, since it reads every weight. Padding is on the right, where no real token sees it."""
+    width = max(map(len, prompts))
+    output = model(torch.tensor([prompt + prompt[:1] * (width - len(prompt)) for prompt in prompts]))
+    logits = real(getattr(output, "logits", output)).float()
+    return torch.cat([own[: len(prompt)] for own, prompt in zip(logits, prompts, strict=True)])

@@ -7,9 +7,10 @@ from typing import Any
 from trainer.checkpoint.manifest import FORMAT, RECIPE, refuse_newer
 from trainer.config import settings
 from trainer.errors import InputError
+from trainer.formats.records import upgrade_recipe
 from trainer.sources.options import DataConfig, TextDataConfig
 from trainer.storage import disk
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 from trainer.task import Earlier
 
 
@@ -19,13 +20,13 @@ def write_recipe(folder: Path, config: DataConfig, **learnt: Any) -> None:
     disk.write_json(folder / RECIPE, {"format": FORMAT, "recipe": config._recipe, "settings": own} | learnt)
 
 
-def read_recipe(folder: Place) -> dict[str, Any]:
+def read_recipe(folder: Location) -> dict[str, Any]:
     try:
         recipe = dict(disk.read_json(folder / RECIPE))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read {folder / RECIPE}: {error}. Restore that file") from error
     refuse_newer(folder, recipe.get("format"))
-    return recipe
+    return upgrade_recipe(recipe)
 
 
 def inherited(config: DataConfig, earlier: Earlier | None) -> dict[str, Any] | None:

@@ -10,7 +10,6 @@ _TRAINING_FLAGS = re.compile(
     r"--(skip-bad-rows|missing|categorical|ignore|decimal|no-header|label|format|\w+-column)\b"
 )
 _MEND = "Mend the input, so that it is laid out and spelt as the training data was"
-_NO_REFERENCE = "Only a DPO run or its adapter has the reference that pairs are scored by. Give rows with one answer"
 
 
 @contextmanager
@@ -20,8 +19,6 @@ def remedies_after_training() -> Iterator[None]:
     except InputError as error:
         cause, *others = re.split(r"(?<=\.) (?=[A-Z])", str(error).removesuffix("."))
         kept = [sentence for sentence in others if not _TRAINING_FLAGS.search(sentence)]
-        if "give --objective dpo" in str(error):
-            error.args = (f"{cause} {_NO_REFERENCE}",)
-        elif kept != others:
+        if kept != others:
             error.args = (" ".join([cause, *(f"{sentence.removesuffix('.')}." for sentence in kept), _MEND]),)
         raise

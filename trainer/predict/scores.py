@@ -13,7 +13,7 @@ from trainer.data.validation import ValidationBatches
 from trainer.devices import recurrent
 from trainer.parallel.ranks import Ranks
 from trainer.predict.classes import classification_sums, confusion_counts, macro_f1
-from trainer.predict.predictor import OnePass, Predictor
+from trainer.predict.predictor import Predictor
 from trainer.task import Task
 from trainer.training.evaluation import evaluation_mode, score
 
@@ -28,12 +28,12 @@ def scores_of(predictor: Predictor, task: Task, validation: Single, config: Conf
         torch.autocast(device.type, half, bool(half)),
         recurrent.adapted(predictor.model, device, precision),
     ):
-        if isinstance(predictor, OnePass) and predictor.classes:
+        if predictor.classes:
             return _classifier_scores(predictor, predictor.classes, task, batches)
         return score(predictor.model, task, batches) or {}
 
 
-def _classifier_scores(predictor: OnePass, classes: list[str], task: Task, batches: ValidationBatches) -> Any:
+def _classifier_scores(predictor: Any, classes: list[str], task: Task, batches: ValidationBatches) -> Any:
     counts = torch.zeros(3, len(classes), dtype=torch.int64)
 
     def loss(module: nn.Module, batch: Any) -> Any:

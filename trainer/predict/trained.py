@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.catalog import RECIPES, recipe_configs, recipe_part
 from trainer.checkpoint.export import (
     StateDict,
     checkpoint_others,
@@ -18,35 +19,34 @@ from trainer.checkpoint.export import (
     read_others,
     refuse_damage,
 )
-from trainer.checkpoint.inventory import MODEL_REMEDY, SUMMARY, model_flaws, read_summary
+from trainer.checkpoint.inventory import SUMMARY, model_flaws, read_summary
 from trainer.checkpoint.manifest import MANIFEST, RECIPE, STATE, list_checkpoints, refuse_newer
-from trainer.config import former_defaults
+from trainer.checkpoint.raw_tensor_file import MODEL_REMEDY
 from trainer.data.opening import Single, open_data, validation_fingerprint
 from trainer.devices.device import default_device
-from trainer.errors import InputError
+from trainer.errors import InputError, refuse_other_names
+from trainer.formats.streams import stream_reader
 from trainer.lazy import deferred
 from trainer.lazy.stored import Stored
 from trainer.messages import warn
 from trainer.parallel.ranks import Ranks
-from trainer.predict.exact_match import ExactMatch, compiled, exchange_in
+from trainer.predict.exact_match import ExactMatch, compiled
 from trainer.predict.export.card import summary_of
 from trainer.predict.export.writing import Exported, write_export
-from trainer.predict.predictor import PROMPTS_AT_ONCE, Generating, Predictor
+from trainer.predict.predictor import PROMPTS_AT_ONCE
 from trainer.predict.recipe_file import read_recipe
 from trainer.predict.remedies import remedies_after_training
 from trainer.predict.sampling import Sampling
 from trainer.predict.scores import scores_of
-from trainer.recipes import CONFIGS, recipe_module
+from trainer.process.host import restoring
 from trainer.report.metrics import best_record, read_metrics
-from trainer.run.folder import RunFolder, keeps_release_1_order, require_sound_assets
+from trainer.run.folder import RunFolder, require_sound_assets
 from trainer.run.warm_start import open_checkpoint
 from trainer.sources.options import DataConfig
-from trainer.sources.splits import open_sources
 from trainer.storage import disk
-from trainer.storage.locations import Place, local_copy, place
+from trainer.storage.locations import Location, local_copy, location
 from trainer.task import Task
 from trainer.training.frozen import fingerprint
-from trainer.training.learner import refuse_other_names
 
 
 def load(run: str | os.PathLike[str], checkpoint: str | int | None = None) -> "Trained":
@@ -54,7 +54,7 @@ def load(run: str | os.PathLike[str], checkpoint: str | int | None = None) -> "T
 
     `checkpoint` is "last", "best" or a step; by default the final model.
     """
-    path = place(run)
+    path = location(run)
     if (path / MANIFEST).exists() and checkpoint is None:
         path, checkpoint = path.resolve().parent.parent, open_checkpoint(path, Ranks(alone=True)).state["step"]
     folder = RunFolder(path)
@@ -88,14 +88,14 @@ def load(run: str | os.PathLike[str], checkpoint: str | int | None = None) -> "T
     return Trained(read_model(model), dict(read_others(model)), summary, model, record)
 
 
-def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -> Place:
+def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -> Location:
     kept = list_checkpoints(folder.checkpoints)
     if not kept:
         raise InputError(f"{folder.path} has no checkpoint yet. Train it further")
     if wanted == "best":
-        with suppress(OSError, ValueError, KeyError):  # the run's own word, which no damage to its metrics can change
-            return kept[disk.read_json(kept[max(kept)] / STATE)["parts"]["best"]["step"]]
         scored = [line for line in read_metrics(folder.path) if line["step"] in kept]
+        with suppress(OSError, ValueError, KeyError):
+            return kept[_recorded_best(folder, kept[max(kept)], scored)]
         if (best := best_record(scored, record["settings"]["monitor"])) is None:
             raise InputError(f"no checkpoint of {folder.path} has been evaluated, so none is the best. Choose last")
         return kept[best["step"]]
@@ -103,6 +103,17 @@ def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -
     if step not in kept:
         raise InputError(f"{folder.path} has no checkpoint {wanted}. Choose last, best, or {', '.join(map(str, kept))}")
     return kept[step]
+
+
+def _recorded_best(folder: RunFolder, newest: Location, lines: list[dict[str, Any]]) -> int:
+    """By the run's own records, which outlast damage to its metrics. A checkpoint is older than its own evaluation."""
+    state, summary = disk.read_json(newest / STATE), folder.summary() or {}
+    if summary.get("run_step") == state["step"] and "best_step" in summary:
+        return summary["best_step"]
+    best, own = state["parts"]["best"], (line for line in lines if line["step"] == state["step"])
+    tag, sign, _ = best["basis"]
+    scores = [sign * line[tag] for line in own if line.get(tag) is not None]
+    return state["step"] if scores and (best["step"] is None or scores[0] < best["score"]) else best["step"]
 
 
 class Trained:
@@ -118,7 +129,7 @@ class Trained:
         weights: StateDict,
         others: dict[str, StateDict],
         summary: dict[str, Any],
-        assets: Place,
+        assets: Location,
         record: dict[str, Any] | None,
     ) -> None:
         self._stored, self._stored_others, self._summary = weights, others, summary
@@ -139,18 +150,19 @@ class Trained:
         return {name: _tensors(state) for name, state in self._stored_others.items()}
 
     def _config(self, stored: dict[str, Any]) -> DataConfig:
-        if self._saved is None or self.recipe not in CONFIGS:
+        if self._saved is None or self.recipe not in RECIPES:
             raise InputError(
                 "this run is of your own script, whose model only that script can build. In Python: "
                 "model.load_state_dict(trainer.load(RUN).weights)"
             )
-        kind = CONFIGS[self.recipe]
-        values = former_defaults(kind) | stored | self._saved["settings"] | {"init_from": None}
+        kind = recipe_configs()[self.recipe]
+        values = stored | self._saved["settings"] | {"init_from": None}
         return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
 
+    @restoring()
     def _load_predictor(self, weights: StateDict) -> Any:
         config = self._config({})
-        predictor = recipe_module(config._recipe, "predictor").load(config, self._assets)
+        predictor = recipe_part(self.recipe, "predictor").load(config, self._assets)
         model = predictor.model
         trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         refuse_other_names(trainable | (weights.keys() & model.state_dict()), weights, str(self._assets))
@@ -159,7 +171,7 @@ class Trained:
         return predictor
 
     @cached_property
-    def _predictor(self) -> Predictor:
+    def _predictor(self) -> Any:
         predictor = self._load_predictor(self.weights)
         predictor.module.to(self._device)
         return predictor
@@ -169,6 +181,7 @@ class Trained:
         """The recipe's model with these weights, in eval mode."""
         return self._predictor.model
 
+    @restoring()
     @remedies_after_training()
     def predict(
         self, *inputs: Any, encoding: str | None = None, separator: str | None = None, **sampling: Any
@@ -180,6 +193,7 @@ class Trained:
         with torch.inference_mode():
             return list(predictor.predict(inputs, config, options))
 
+    @restoring()
     @remedies_after_training()
     def evaluate(
         self,
@@ -203,14 +217,14 @@ class Trained:
         pattern = compiled(answer_pattern)
         if min(max_tokens, batch_size) < 1:
             raise InputError("--max-tokens and --batch-size must be at least 1")
-        if not isinstance(self._predictor, Generating):
+        if not self._predictor.generates:
             raise InputError("--exact-match scores generated answers, and this model generates none. Drop the flag")
         matching = ExactMatch(self._predictor, pattern, max_tokens, batch_size)
         return _flat(self._with_exact_match(matching, config, is_own=data is None))
 
     def _open(self, config: DataConfig) -> tuple[Task, dict[str, Single]]:
-        task = recipe_module(config._recipe).task_for(self._predictor, config)
-        return task, open_data(task, bool(self._record and keeps_release_1_order(self._record)))[1]
+        task = recipe_part(self.recipe, "task").task_for(self._predictor, config)
+        return task, open_data(task, stream_reader(self._record))[1]
 
     def _scores(self, config: DataConfig, is_own: bool) -> dict[str, dict[str, Any]]:
         task, sets = self._open(config)
@@ -223,18 +237,10 @@ class Trained:
         return {name: scores_of(self._predictor, task, data, config, precision) for name, data in sets.items()}
 
     def _with_exact_match(self, matching: ExactMatch, config: Any, is_own: bool) -> dict[str, dict[str, Any]]:
-        if self.recipe == "lm" and not is_own:
-            source, _ = open_sources(config, "text", by_line=True)
-            layout = exchange_in(source)
-            matches = matching.scores(matching.in_rows(source, layout, config), config.val_rows)
-            # Rows of prompts and answers have no text to take a loss on.
-            return {"": ({} if layout else self._scores(config, is_own)[""]) | matches}
-        if self.recipe == "lm" and not config.lines:
-            raise InputError("--exact-match needs rows, and this run's validation data is one text. Give --data")
-        # Other data is not cut at the run's context. The run's own must be, to hold out the same rows.
-        sets = self._open(config if is_own else replace(config, context=matching.predictor.longest))[1]
-        by_set = {name: matching.scores(matching.in_examples(data), config.val_rows) for name, data in sets.items()}
-        return {name: scores | by_set[name] for name, scores in self._scores(config, is_own).items()}
+        questions = matching.predictor.questions(matching, config, is_own, lambda config: self._open(config)[1])
+        by_set = {name: matching.scores(own, config.val_rows) for name, own in questions.by_set.items()}
+        losses = self._scores(config, is_own) if questions.has_text else {}
+        return {name: losses.get(name, {}) | matches for name, matches in by_set.items()}
 
     def _own_validation(self) -> DataConfig:
         if self._record is None:
@@ -257,6 +263,7 @@ class Trained:
         kept = {name: stored[name] for name in ("batch_size", "micro_batch_size", "skip_bad_rows") if name in stored}
         return replace(self._config(kept), data=None, val_data=data)
 
+    @restoring()
     def export(
         self,
         destination: str | os.PathLike[str],
@@ -268,7 +275,7 @@ class Trained:
         """Write the model and its card into a new or empty folder, and check it. See `trainer export`."""
         # A program may have changed the state dicts, if it has read them.
         weights, others = vars(self).get("weights", self._stored), vars(self).get("others", self._stored_others)
-        config = self._config({}) if self.recipe in CONFIGS else None
+        config = self._config({}) if self.recipe in RECIPES else None
         exported = Exported(
             weights, others, self._assets, self._summary, config, partial(self._load_predictor, weights)
         )

@@ -1,4 +1,4 @@
-"""Signs that a run is getting on, and what each thread waits for. The watchdog reads them."""
+"""Counters of a run's progress, and what each thread waits for. The watchdog reads them."""
 
 import threading
 import weakref
@@ -10,21 +10,22 @@ THE_OTHERS = "the other processes"
 THE_DISK = "the disk"
 A_CHECKPOINT = "a checkpoint to be written"
 
-signs = pleas = 0
+ticks = unseen_ticks = 0
+"""They only ever grow. The second counts work that cannot be seen to advance."""
 workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 """The processes that load data for this one."""
 _waits: dict[int, str] = {}
 
 
 def made() -> None:
-    global signs
-    signs += 1
+    global ticks
+    ticks += 1
 
 
-def ask_for_patience() -> None:
-    """The work may well be getting on unseen. A stop then waits for it, but the stall timeout still runs."""
-    global pleas
-    pleas += 1
+def may_be_made() -> None:
+    """As by a slow upload to a store that answers. A stop waits for it, but the stall timeout still runs."""
+    global unseen_ticks
+    unseen_ticks += 1
 
 
 @contextmanager

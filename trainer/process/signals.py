@@ -11,6 +11,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, Self
 
 from trainer.errors import TrainerError
@@ -37,12 +38,16 @@ def on_the_main_thread() -> bool:
 
 
 class Listener:
-    """Takes the stop signals while it is open. Off the main thread it hears none."""
+    """Takes the stop signals while it is open, but for those that the program ignores.
+
+    Off the main thread it hears none.
+    """
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
         self._former: dict[int, Any] = {}
-        self._former_descriptor = -1
+        self._replacements: list[Any] = []
+        self._former_descriptor = self._programs_descriptor = -1
         self._arrivals, self._wakeup = socket.socketpair()
         self._first: int | None = None
 
@@ -50,13 +55,16 @@ class Listener:
         for end in (self._arrivals, self._wakeup):
             end.setblocking(False)
         if on_the_main_thread():
+            _restore_in_forked_children()
             _listeners.append(self)
             self._former_descriptor = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
-            self._former = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+            self._programs_descriptor = _listeners[0]._former_descriptor
+            taken = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+            self._former = {number: signal.signal(number, self._on_signal) for number in taken}
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.let_go()
+        self.restore_handlers()
         self.first()
         self._arrivals.close()
         self._wakeup.close()
@@ -65,11 +73,25 @@ class Listener:
         self._first = self._first or number
         self._handler(number, frame)
 
-    def let_go(self) -> None:
+    def programs_handler(self, number: int) -> Handler | None:
+        """The one that the program had set before any listener. Python's own for Ctrl-C does not count."""
+        handler = self._former.get(number)
+        if isinstance(outer := getattr(handler, "__self__", None), Listener):
+            return outer.programs_handler(number)
+        return handler if callable(handler) and handler is not signal.default_int_handler else None
+
+    def replace_handler(self, number: int, handler: Any) -> None:
+        """Until the listener closes."""
+        self._replacements.append(handler)
+        signal.signal(number, handler)
+
+    def restore_handlers(self) -> None:
+        """A handler that the program has set meanwhile stays."""
         if self in _listeners:
             _listeners.remove(self)
             for number, handler in self._former.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                if signal.getsignal(number) in (self._on_signal, *self._replacements):
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
             signal.set_wakeup_fd(self._former_descriptor)
 
     def first(self, wait: float = 0) -> int | None:
@@ -77,8 +99,10 @@ class Listener:
         with suppress(OSError, ValueError):  # nothing has come, or the listener is closed
             if wait:
                 select.select([self._arrivals], [], [], wait)
-            for number in self._arrivals.recv(4096):
+            for number in (arrived := self._arrivals.recv(4096)):
                 self._first = self._first or (number if self._is_a_stop(number) else None)
+            if self._programs_descriptor != -1:  # asyncio hears of every signal there
+                os.write(self._programs_descriptor, arrived)
         return self._first
 
     def _is_a_stop(self, number: int) -> bool:
@@ -87,11 +111,13 @@ class Listener:
         return is_ours or number in (signal.SIGTERM, signal.SIGINT)
 
 
-def _let_go_in_a_child() -> None:
+@cache
+def _restore_in_forked_children() -> None:
     """A pool ends its processes with SIGTERM, which is no request to the run."""
-    for listener in _listeners[::-1]:
-        listener.let_go()
 
+    def restore() -> None:
+        for listener in _listeners[::-1]:
+            listener.restore_handlers()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_a_child)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=restore)

@@ -1,4 +1,4 @@
-"""What a process that makes no progress is doing: whether it computes, what it waits for, and its stacks."""
+"""What a stalled process waits for, and its stacks."""
 
 import os
 import signal
@@ -14,49 +14,15 @@ from typing import NamedTuple
 
 import psutil
 
-from trainer.messages import listing
+from trainer.errors import listing
 from trainer.process import progress
 
 STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
 """A loader worker answers it with its stacks."""
-# An idle process stays below these, although its threads poll.
-_BUSY_CORES, _BUSY_BYTES_A_SECOND = 0.1, 200_000
-_SAMPLE_SECONDS = 1.0
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent.parent), "<")
 _COMMAND_LINE = str(Path(__file__).parent.parent / "cli")
+_DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
 _MOST_STACKS = 4
-
-
-class Activity:
-    """Of this process and all that it has started."""
-
-    def __init__(self) -> None:
-        self._sample: tuple[float, dict[int, tuple[float, int]]] | None = None
-
-    def forget(self) -> None:
-        self._sample = None
-
-    def is_busy(self) -> bool:
-        """Since the last sample. Between two samples the answer is no."""
-        now, earlier = time.monotonic(), self._sample
-        if earlier and now - earlier[0] < _SAMPLE_SECONDS:
-            return False
-        self._sample = now, (used := _usage())
-        if earlier is None:
-            return False
-        cpu, moved = (sum(own[i] - earlier[1].get(pid, (0, 0))[i] for pid, own in used.items()) for i in (0, 1))
-        return cpu > _BUSY_CORES * (now - earlier[0]) or moved > _BUSY_BYTES_A_SECOND * (now - earlier[0])
-
-
-def _usage() -> dict[int, tuple[float, int]]:
-    """Seconds of computing and bytes read or written, by process. The watchdog's own seconds are left out."""
-    me, used = psutil.Process(), {}
-    for process in (me, *me.children(recursive=True)):
-        with suppress(psutil.Error):
-            seconds = sum(process.cpu_times()[:4]) - (time.thread_time() if process is me else 0)
-            counters = process.io_counters() if psutil.LINUX and hasattr(process, "io_counters") else None
-            used[process.pid] = seconds, counters.read_chars + counters.write_chars if counters else 0
-    return used
 
 
 class Status(NamedTuple):
@@ -68,12 +34,11 @@ class Status(NamedTuple):
     waits_for_the_others: bool = False
 
 
-def own_status(usual_wait: str | None) -> Status:
-    """`usual_wait` is what the main thread's phase waits for, if anything."""
+def own_status(run_thread: int, usual_wait: str | None) -> Status:
+    """`usual_wait` is what the run's phase waits for, if anything."""
     frames, waits = sys._current_frames(), progress.waits()
-    main = threading.main_thread().ident or 0
-    stack = traceback.extract_stack(frames[main])
-    first = waits.get(main, usual_wait)
+    stack = traceback.extract_stack(frames[run_thread])
+    first = waits.get(run_thread, usual_wait)
     causes = dict.fromkeys(what for what in (first, *waits.values(), *_suspended_workers()) if what)
     state = f"waits for {', and for '.join(causes)}" if causes else "makes no progress"
     # The line that calls `trainer.main` says nothing of where the run is.
@@ -83,15 +48,15 @@ def own_status(usual_wait: str | None) -> Status:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = (
         f"thread {names.get(thread, thread)}:\n{''.join(traceback.format_stack(frames[thread]))}"
-        for thread in dict.fromkeys((main, *waits))
+        for thread in dict.fromkeys((run_thread, *waits))
         if thread in frames
     )
     return Status(state, "".join(stacks), first == progress.THE_OTHERS)
 
 
-def is_in_a_debugger() -> bool:
-    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    return any(Path(frame.f_code.co_filename).name in ("bdb.py", "pydevd.py") for frame, _ in stack)
+def is_in_a_debugger(run_thread: int) -> bool:
+    stack = traceback.walk_stack(sys._current_frames()[run_thread])
+    return any(os.path.basename(frame.f_code.co_filename) in _DEBUGGERS for frame, _ in stack)
 
 
 def is_suspended(pid: int) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.devices import cpu_linear
+from trainer.private.tensors import is_in_a_backward_pass, onednn_linear
 
 # TFLOP/s in half precision, dense and summed in fp32, from the makers' data sheets. The first match counts.
 _PEAKS = {
@@ -49,7 +50,7 @@ def counting_flops(model: nn.Module) -> Iterator[list[int]]:
     counts: list[int] = []
 
     def count(layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:  # evaluated, or recomputed
+        if not torch.is_grad_enabled() or is_in_a_backward_pass():  # evaluated, or recomputed
             return
         # A subclass may take and return anything, as a router or a head with its loss does.
         if isinstance(layer, nn.Linear) and inputs and isinstance(inputs[0], Tensor):
@@ -88,7 +89,7 @@ def _rate_at(size: int, device: torch.device, precision: str) -> float:
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     matrix = torch.linspace(-1, 1, size, device=device, dtype=dtype).repeat(size, 1)
     onednn = device.type == "cpu" and dtype == torch.float32 and cpu_linear.is_faster()
-    multiply: Any = cpu_linear.product if onednn else nn.functional.linear
+    multiply: Any = onednn_linear if onednn else nn.functional.linear
     best, began = math.inf, time.perf_counter()
     for _ in range(12):
         start = time.perf_counter()

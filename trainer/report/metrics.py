@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from trainer.storage import disk
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 
 METRICS = "metrics.jsonl"
 Record = dict[str, Any]
 
 
-def read_metrics(folder: Place) -> list[Record]:
+def read_metrics(folder: Location) -> list[Record]:
     """The whole lines. A kill or a full disk can leave half of one."""
     if not (folder / METRICS).exists():
         return []
@@ -34,7 +34,7 @@ def values_in(record: Record) -> dict[str, float]:
     return {tag: math.nan if value is None else value for tag, value in record.items() if tag != "step"}
 
 
-def loss_of_lines(folder: Place, records: list[Record], step: int, expected: int) -> str | None:
+def loss_of_lines(folder: Location, records: list[Record], step: int, expected: int) -> str | None:
     """`expected` lines were there when the checkpoint of this step was taken."""
     if (lost := expected - sum(record["step"] <= step for record in records)) <= 0:
         return None
@@ -89,7 +89,7 @@ def rewind(folder: Path, step: int, lines: int | None, evaluation_owed: bool) ->
     """
     records = read_metrics(folder)
     own = [record for record in records if record["step"] == step]
-    kept = [record for record in own[:lines] if not (evaluation_owed and validation_sets(record))]
+    kept = [line for line in own if not (evaluation_owed and validation_sets(line))] if lines is None else own[:lines]
     records = [record for record in records if record["step"] < step] + kept
     disk.write_text(folder / METRICS, "".join(map(_line, records)))
     return records, len(kept) < len(own)

@@ -24,7 +24,7 @@ from trainer.parallel.ranks import Ranks
 from trainer.report import metrics
 from trainer.report.console import Console
 from trainer.report.histograms import Histogram, histograms_of
-from trainer.report.tensorboard import TensorBoard, first_lost_step
+from trainer.report.tensorboard import TensorBoard, read_back
 from trainer.report.trackers import Trackers
 
 
@@ -50,21 +50,27 @@ def loggable(tag: str, value: Any) -> Any:
 
 
 class Reporter:
-    def __init__(self, config: Config, step: int, lines: int | None, evaluation_owed: bool, lines_before: int) -> None:
-        """The checkpoint knew of so many `lines` of this step, and `lines_before` it. Format 1 does not say."""
-        self._folder = folder = Path(config.out)
+    def __init__(
+        self, folder: Path, config: Config, step: int, lines: int | None, lines_before: int, evaluation_owed: bool
+    ) -> None:
+        """The checkpoint knew of so many `lines` of this step, if it says, and of `lines_before` it."""
+        self._folder = folder
         records, forgot_of_this_step = metrics.rewind(folder, step, lines, evaluation_owed)
         self._lines = Counter(record["step"] for record in records if record["step"] == step)
         self.lines = len(records)
-        if loss := metrics.loss_of_lines(folder, records, step, lines_before + (0 if evaluation_owed else lines or 0)):
+        if loss := metrics.loss_of_lines(folder, records, step, lines_before + (lines or 0)):
             warn(loss)
         with ExitStack() as stack:
             # TensorBoard forgets whole steps only, so what stays of this one is logged again.
             purge_from = step if forgot_of_this_step or evaluation_owed or step == 0 else step + 1
-            if (lost := first_lost_step(folder / "tensorboard", records)) is not None and lost < purge_from:
+            drawn, media = read_back(folder / "tensorboard", step)
+            lost = next((record["step"] for record in records if record["step"] not in drawn), purge_from)
+            if lost < purge_from:
                 purge_from = lost
                 warn(f"{folder / 'tensorboard'} has lost step {lost}, so its curves are drawn again from there")
             self._tensorboard = stack.enter_context(closing(TensorBoard(folder / "tensorboard", purge_from)))
+            if 0 < purge_from <= step:
+                self._tensorboard.log_again(step, media)
             for record in records:
                 if record["step"] >= purge_from:
                     self._tensorboard.log(record["step"], metrics.values_in(record))

@@ -1,6 +1,5 @@
 """The `perf/` figures, and a word when a run is held up by its data or by recompiling."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,18 +8,16 @@ from accelerate import Accelerator
 
 from trainer.devices.device import device_name, peak_memory
 from trainer.messages import warn
+from trainer.private.compiler import compiled_graphs
 from trainer.report.flops import matmul_rate, peak_rate
 
 _SLOW_DATA_SECONDS = 2.0
 
 
-def compiled_graphs() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
-
-
 class Speed:
     """Times training alone: evaluation and saving are left out."""
+
+    _pauses = 0
 
     def __init__(self, accelerator: Accelerator, batch_size: int, counts_tokens: bool, flops: float | None) -> None:
         self._accelerator, self._batch_size, self._counts_tokens = accelerator, batch_size, counts_tokens
@@ -61,10 +58,17 @@ class Speed:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        pause = time.perf_counter() - began
-        self._since, self._last_step_end = self._since + pause, self._last_step_end + pause
+        """Blocks may nest, and the loop may log inside one."""
+        began, self._pauses = time.perf_counter(), self._pauses + 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+        if not self._pauses:
+            now = time.perf_counter()
+            self._since, self._last_step_end = (
+                min(then + now - began, now) for then in (self._since, self._last_step_end)
+            )
 
     def take(self) -> dict[str, float]:
         """The figures since the last call."""

@@ -28,6 +28,7 @@ _LARGEST_FILE = 16 << 20
 class TensorBoard:
     def __init__(self, folder: Path, purge_from: int) -> None:
         self._folder = folder
+        self._logged_again: dict[int, list[Any]] = {}
         self._begin_a_file()
         self._write(step=purge_from, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
@@ -44,7 +45,14 @@ class TensorBoard:
         if self._bytes.tell() > _LARGEST_FILE:
             self.close()
             self._begin_a_file()
-        self._write(step=step, summary=summary_pb2.Summary(value=[_value(tag, v) for tag, v in values.items()]))
+        encoded = (_value(tag, value) for tag, value in values.items())
+        new = [value for value in encoded if value not in self._logged_again.get(step, ())]
+        self._write(step=step, summary=summary_pb2.Summary(value=new))
+
+    def log_again(self, step: int, media: list[Any]) -> None:
+        """What `read_back` gave for a step that was purged. What the resumed run repeats of it is left out."""
+        self._logged_again[step] = media
+        self._write(step=step, summary=summary_pb2.Summary(value=media))
 
     def close(self) -> None:
         self._file.close()
@@ -54,21 +62,27 @@ class TensorBoard:
         self._file.flush()
 
 
-def first_lost_step(folder: Path, records: list[dict[str, Any]]) -> int | None:
-    """The first logged step that no event file has."""
-    drawn = {step for path in folder.glob("events.out.tfevents.*") for step in _steps_in(path)}
-    return next((record["step"] for record in records if record["step"] not in drawn), None)
+def read_back(folder: Path, step: int) -> tuple[set[int], list[Any]]:
+    """The steps that have numbers, and the texts, images and histograms of this one."""
+    drawn, media = set[int](), dict[str, Any]()
+    for event in (event for path in sorted(folder.glob("events.out.tfevents.*")) for event in _events_in(path)):
+        if event.HasField("session_log") and event.step <= step:
+            media.clear()
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                drawn.add(event.step)
+            elif event.step == step:
+                media[value.tag] = value
+    return drawn, list(media.values())
 
 
-def _steps_in(path: Path) -> Iterator[int]:
+def _events_in(path: Path) -> Iterator[Any]:
     """Up to the first damage. TensorBoard's own reader checks every byte in Python, which would slow each start."""
     size = path.stat().st_size
     with path.open("rb") as file, suppress(DecodeError):
         # An event has its length and a checksum before it, and a checksum after it.
         while 0 < (length := int.from_bytes(file.read(12)[:8], "little")) <= size - file.tell() - 4:
-            event = event_pb2.Event.FromString(file.read(length + 4)[:-4])
-            if any(value.HasField("simple_value") for value in event.summary.value):
-                yield event.step
+            yield event_pb2.Event.FromString(file.read(length + 4)[:-4])
 
 
 def _value(tag: str, value: Any) -> Any:

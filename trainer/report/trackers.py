@@ -15,13 +15,15 @@ from accelerate.tracking import MLflowTracker, WandBTracker
 from trainer.errors import Stopped, require
 from trainer.messages import warn
 from trainer.process import progress
+from trainer.process.host import until_the_end
 from trainer.report.metrics import Record, values_in
+from trainer.scoped import environment_defaults
 from trainer.storage import disk
 
 TRACKERS = "trackers.json"
 _PROJECT = "accelerate-trainer"
 # MLflow's own would hold up the run for a quarter of an hour.
-_MLFLOW_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+_MLFLOW_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 
 
 def require_trackers(names: tuple[str, ...]) -> None:
@@ -68,8 +70,7 @@ class Trackers:
     def _start_mlflow(self, settings: dict[str, Any]) -> bool:
         import mlflow
 
-        for name, value in _MLFLOW_PATIENCE.items():
-            os.environ.setdefault(name, value)
+        until_the_end(environment_defaults(**_MLFLOW_RETRIES))
         known = self._ids.get("mlflow")
         tracker = MLflowTracker(_PROJECT, run_id=known, run_name=self._folder.name)
         tracker.start()

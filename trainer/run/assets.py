@@ -26,7 +26,7 @@ def write_assets(folder: RunFolder, write: Write) -> None:
 
 
 def mend_assets(folder: RunFolder, write: Write) -> bool:
-    """Returns whether it had to. A recipe trains with its assets, so they must come out as they were."""
+    """Returns whether it had to. If the run trains with them, they must come out as they were."""
     if write is None or (flaw := next(folder.assets_flaws(), None)) is None:
         return False
     if (damage := folder.assets_damage()) is None:
@@ -35,7 +35,7 @@ def mend_assets(folder: RunFolder, write: Write) -> bool:
     record = folder.record() or {}
     with disk.new_folder(folder.assets) as scratch:
         write(scratch)
-        if (inventory := inventory_of(scratch)) != record["assets"] and record["recipe"]:
+        if (inventory := inventory_of(scratch)) != record["assets"] and record["trains_with_assets"]:
             raise InputError(
                 f"{folder.assets} is damaged ({damage}), and this command does not give the same files again. Nothing "
                 "was changed. Give the command that began the run, put back a copy, or start anew with another --out"

@@ -4,8 +4,7 @@ from typing import Any
 
 from trainer.config import FIXED, FREE, Config, flag, marked, settings
 from trainer.data import SOURCE, WEIGHTS
-from trainer.errors import InputError
-from trainer.messages import listing
+from trainer.errors import InputError, listing
 from trainer.run.folder import RunFolder
 
 _TRAINING_DATA = "the training data"

@@ -9,13 +9,22 @@ import torch
 
 from trainer.config import Config
 from trainer.errors import InputError, NotDeterministic, Stopped, TrainerError
-from trainer.parallel.accelerator import abandon_process_group
+from trainer.parallel.launch import abandon_process_group
 from trainer.process.launcher import asked_strategy
 from trainer.process.signals import Interrupted
+from trainer.training.deferred_init import is_worth_deferring
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _SAFE = "No checkpoint was harmed"
 _COPY_FIRST = "For a weight average, use --ema, or copy the model before accelerator.prepare and prepare the copy too"
+
+
+class _OutOfMemory(TrainerError, torch.OutOfMemoryError):
+    """Still torch's error and with its words, so that `find_executable_batch_size` and its like try again."""
+
+
+class _OutOfHostMemory(TrainerError, MemoryError):
+    pass
 
 
 def clear_up(cleanup: ExitStack, config: Config, error: BaseException | None) -> None:
@@ -45,7 +54,8 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
             "takes its --shm-size, or go on with fewer --workers"
         )
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or (runtime and re.search(r"t allocate memory", text)):
-        return TrainerError(f"out of memory ({first_line[:200]}). {_SAFE}. {_ways_to_save_memory(config)}")
+        kind = _OutOfHostMemory if isinstance(error, MemoryError) else _OutOfMemory
+        return kind(f"out of memory ({first_line[:200]}). {_SAFE}. {_ways_to_save_memory(config)}")
     if runtime and re.match(r"DataLoader worker \(pid", text):
         return TrainerError(
             f"a loader worker died ({first_line.rstrip('.')}), as happens when memory or /dev/shm runs out. {_SAFE}; "
@@ -67,6 +77,11 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
         r"Connection (closed|reset) by peer|gloo.*(Read error|Broken pipe)|remote process exited", text
     ):
         return TrainerError(f"another process of this job has died; its own message has the cause. {_SAFE}")
+    if runtime and "have incompatible tensor type" in text and is_worth_deferring():
+        return InputError(
+            f"at {_own_line(error)} a tensor's `data` is set to one that has no memory yet. Move the code that does "
+            "so into the `with trainer.deferred_init():` block"
+        )
     if isinstance(error, AssertionError | RuntimeError) and re.search(r"FSDP does not support deepcopy", text):
         return InputError(f"a sharded model cannot be copied. {_COPY_FIRST}")
     if runtime and "out of bounds for storage of size 0" in text and asked_strategy() == "FSDP":

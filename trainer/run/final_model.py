@@ -23,19 +23,19 @@ from trainer.report.console import figures
 from trainer.report.metrics import latest, read_metrics, validation_sets
 from trainer.run.assets import mend_assets
 from trainer.run.opening import ANOTHER_PLACE_ON_A_STORE, OpenRun
-from trainer.storage.locations import Place
+from trainer.storage.locations import Location
 from trainer.storage.shared_disk import look_afresh
-from trainer.task import RecipeTask, Result
+from trainer.task import Result
 from trainer.training.best import Best
 from trainer.training.learner import Learner
 from trainer.training.learners import Learners
 
 
-def write_final_model(opened: OpenRun, learners: Learners, last: Place, step: int, best: Best) -> None:
+def write_final_model(opened: OpenRun, learners: Learners, last: Location, step: int, best: Best) -> None:
     """From a checkpoint on disk, so that no strategy has to gather its weights. `last` is that of this step."""
     folder, config, ranks = opened.folder, opened.setup.config, opened.ranks
     task = opened.setup.task
-    wants_the_best = config.patience is not None or (isinstance(task, RecipeTask) and task.ends_with_the_best)
+    wants_the_best = config.patience is not None or opened.setup.hints.ends_with_the_best
     chosen = best.step if wants_the_best and best.step is not None else step
     if chosen != step and (damage := store.shared_damage(folder.checkpoints / folder_name(chosen), ranks)):
         warn(f"the best checkpoint, of step {chosen}, cannot be used ({damage}), so the model is that of the last step")
@@ -53,6 +53,7 @@ def write_final_model(opened: OpenRun, learners: Learners, last: Place, step: in
         summary = {
             "step": chosen,
             "run_step": step,
+            "best_step": best.step,
             "stopped_after_patience": config.patience if best.out_of_patience else None,
             "validation": {tag: value for tag, value in scores if tag.startswith("val/") and math.isfinite(value)},
         }
@@ -105,15 +106,15 @@ def _summary(opened: OpenRun) -> dict[str, Any]:
 
 
 def result_of(opened: OpenRun, step: int) -> Result:
-    folder, ranks = opened.folder, opened.ranks
+    folder, ranks, as_given = opened.folder, opened.ranks, opened.setup.config.out
     if opened.finished:
         elsewhere = ANOTHER_PLACE_ON_A_STORE if opened.mirror else "another --out"
-        say(f"the run in {folder.path} has already finished, at step {step}. For a new one, give {elsewhere}")
+        say(f"the run in {as_given} has already finished, at step {step}. For a new one, give {elsewhere}")
     summary = _summary(opened)
     metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
     scores = f"  ({figures(summary['validation'], 'val/')})" if summary["validation"] else ""
     also = f" and in {opened.mirror.stored.model}" if opened.mirror else ""
-    say(f"the model of step {summary['step']} is in {folder.model}{also}{scores}")
-    if isinstance(task := opened.setup.task, RecipeTask) and task.verdict and summary["validation"]:
-        say(task.verdict(summary["validation"]))
-    return Result(task.model, metrics, step, folder.path)
+    say(f"the model of step {summary['step']} is in {as_given / folder.model.name}{also}{scores}")
+    if (verdict := opened.setup.hints.verdict) and summary["validation"]:
+        say(verdict(summary["validation"]))
+    return Result(opened.setup.task.model, metrics, step, folder.path)

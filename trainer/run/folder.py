@@ -15,18 +15,18 @@ from trainer.checkpoint.manifest import (
     MANIFEST,
     RECIPE,
     clear_half_uploads,
-    folder_name,
     list_checkpoints,
     refuse_newer,
     remove_checkpoint,
 )
 from trainer.config import Config
-from trainer.errors import InputError, TrainerError
-from trainer.messages import listing, warn
+from trainer.errors import InputError, TrainerError, listing
+from trainer.formats.records import unfinished_checkpoints, upgrade_record
+from trainer.messages import warn
 from trainer.report.metrics import read_metrics
 from trainer.storage import disk
 from trainer.storage.lease import LEASES, Lease
-from trainer.storage.locations import Place, RemotePath, local_copy, place, remote
+from trainer.storage.locations import Location, RemotePath, local_copy, location, remote
 from trainer.storage.shared_disk import Lock
 from trainer.task import Earlier
 
@@ -48,9 +48,9 @@ LOCK_PATIENCE_SECONDS = 5
 class RunFolder:
     """On a disk, or on a store, where it can only be read and cleared up."""
 
-    def __init__(self, path: Place | str, stored_at: Place | None = None) -> None:
+    def __init__(self, path: Location | str, stored_at: Location | None = None) -> None:
         """`stored_at` is the run's --checkpoints."""
-        root: Any = place(path)
+        root: Any = location(path)
         self.path = root
         self.config = root / "config.json"
         self._spare_config = root / ".config.json"
@@ -114,9 +114,9 @@ class RunFolder:
         return next((flaw.text for flaw in flaws if flaw.is_damage or flaw.text.endswith("is missing")), None)
 
     def assets_damage(self) -> str | None:
-        """A recipe trains with its assets, so any change counts. A script of your own may have edited them."""
-        is_recipe = bool((self.record() or {}).get("recipe"))
-        return next((flaw.text for flaw in self.assets_flaws() if is_recipe or flaw.is_damage), None)
+        """Any change counts if the run trains with them. Otherwise the user may have edited them."""
+        is_strict = (self.record() or {}).get("trains_with_assets")
+        return next((flaw.text for flaw in self.assets_flaws() if is_strict or flaw.is_damage), None)
 
     def assets_flaws(self) -> Iterator[Flaw]:
         return differences(self.assets, (self.record() or {}).get("assets", {}) if self.has_progress() else {})
@@ -132,13 +132,13 @@ class RunFolder:
     def has_progress(self) -> bool:
         return self.saved_mark.exists() or self.model.exists() or bool(list_checkpoints(self.checkpoints))
 
-    def earlier_assets(self, init_from: Path | str | None) -> Place | None:
+    def earlier_assets(self, init_from: Path | str | None) -> Location | None:
         """A recipe's assets: this run's own on a resume, or else those of the weights that it starts from.
 
         Without sound ones of its own, it is built as at its first start, which makes them again.
         """
         own = _assets_of(self.path) if self.resumes_with_its_assets() else None
-        return own or (None if init_from is None else _sound_assets_of(place(init_from)))
+        return own or (None if init_from is None else _sound_assets_of(location(init_from)))
 
     def resumes_with_its_assets(self) -> bool:
         return self.has_progress() and self.assets_damage() is None
@@ -200,22 +200,11 @@ class RunFolder:
 
     def clear_up(self) -> None:
         """What a killed job left half done."""
-        for step, checkpoint in list_checkpoints(self.checkpoints).items():
-            if self.provisional_mark(step).exists():
-                remove_checkpoint(checkpoint)
+        for checkpoint in unfinished_checkpoints(self.checkpoints):
+            remove_checkpoint(checkpoint)
         for folder in (self.path, self.checkpoints):
             disk.sweep(folder)
         clear_half_uploads(self.checkpoints)
-
-    def provisional_mark(self, step: int) -> Place:
-        """Stands beside a checkpoint that may lack what the loop did after `run.save`. No resume starts from that."""
-        return disk.scratch_for(self.checkpoints / folder_name(step), "provisional")
-
-    def mark_provisional(self, step: int) -> None:
-        if isinstance(self.checkpoints, Path):
-            self.checkpoints.mkdir(exist_ok=True)
-        self.provisional_mark(step).touch()
-        disk.flush(self.checkpoints)
 
     def mark_stopped(self, for_good: bool) -> None:
         disk.write_text(self.stopped_mark, "" if for_good else "by the launcher")
@@ -227,12 +216,6 @@ class RunFolder:
     def begun(self) -> dict[str, Any] | None:
         """The record of a run that has anything to lose."""
         return self.record() if self.has_progress() or read_metrics(self.path) else None
-
-    def has_release_1_order(self) -> bool:
-        return (record := self.begun()) is not None and keeps_release_1_order(record)
-
-    def has_former_defaults(self) -> bool:
-        return (record := self.begun()) is not None and record.get("defaults", 1) == 1
 
     def with_its_warmup(self, config: Config) -> Config:
         """The default warm-up is a share of the run, and must not move when the run is made longer."""
@@ -272,7 +255,7 @@ class _Record(TypedDict):
     launch: _Launch
 
 
-def _read_record(path: Place) -> tuple[dict[str, Any] | None, str | None]:
+def _read_record(path: Location) -> tuple[dict[str, Any] | None, str | None]:
     """The record, or what is wrong with the file. Another program's config.json gives neither."""
     try:
         record = disk.read_json(path)
@@ -287,21 +270,16 @@ def _read_record(path: Place) -> tuple[dict[str, Any] | None, str | None]:
         msgspec.convert(record, _Record)
     except msgspec.ValidationError as error:
         return None, f"is damaged ({error})"
-    return record, None
+    return upgrade_record(record), None
 
 
-def keeps_release_1_order(record: dict[str, Any]) -> bool:
-    """A run that began before there were lanes reads its streams to the end as it did then."""
-    return record.get("order", 1) == 1
-
-
-def _assets_of(path: Place) -> Place | None:
+def _assets_of(path: Location) -> Location | None:
     """Of a run, a checkpoint in a run, or an exported model."""
     run = path.resolve().parent.parent if (path / MANIFEST).exists() else path
     return next((folder for folder in (run / "assets", run / "model", run) if (folder / RECIPE).exists()), None)
 
 
-def _sound_assets_of(path: Place) -> Place | None:
+def _sound_assets_of(path: Location) -> Location | None:
     assets = _assets_of(path)
     if assets and assets.name == "assets" and _read_record(assets.parent / "config.json")[0]:
         require_sound_assets(RunFolder(assets.parent))

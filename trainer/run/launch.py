@@ -3,17 +3,15 @@
 from accelerate import Accelerator
 
 from trainer.config import Config
-from trainer.parallel.accelerator import new_accelerator
+from trainer.parallel.launch import new_accelerator
 from trainer.run.folder import RunFolder
-from trainer.speed.determinism import reserve_cublas_workspace
 
 
 def make_accelerator(config: Config) -> Accelerator:
     """The launcher decides the device, processes and strategy; the config decides the accumulation."""
 
     def stored_precision() -> str | None:
-        records = (RunFolder(place).begun() for place in (config._store_url, config.out) if place)
+        records = (RunFolder(where).begun() for where in (config.checkpoints, config.out) if where)
         return next((record["launch"]["precision"] for record in records if record), None)
 
-    reserve_cublas_workspace()
     return new_accelerator(config, stored_precision)

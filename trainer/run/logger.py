@@ -1,7 +1,6 @@
 """What a run says and logs: its first lines, its record in config.json, and the figures of its steps."""
 
 import math
-import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Self
@@ -11,7 +10,8 @@ from trainer.data.batches import Batches
 from trainer.data.description import describe_training, size_in_words
 from trainer.devices.device import device_name
 from trainer.devices.precision import precision_of
-from trainer.messages import listing, say, tallies, warn
+from trainer.errors import listing
+from trainer.messages import say, tallies, warn
 from trainer.parallel.piece import Piece
 from trainer.process.launcher import command_line
 from trainer.process.signals import Interrupted
@@ -31,10 +31,10 @@ from trainer.training.step_log import StepLog
 
 class RunLogger:
     def __init__(
-        self, opened: OpenRun, learners: Learners, ledger: StepLog, batches: Batches, fast_paths: FastPaths
+        self, opened: OpenRun, learners: Learners, step_log: StepLog, batches: Batches, fast_paths: FastPaths
     ) -> None:
         self._fast_paths = fast_paths
-        self._opened, self._learners, self._step_log, self._batches = opened, learners, ledger, batches
+        self._opened, self._learners, self._step_log, self._batches = opened, learners, step_log, batches
         task = opened.setup.task
         self.speed = Speed(opened.accelerator, opened.setup.config.batch_size, task.count is not None, task.flops)
         self._reporter: Reporter | None = None
@@ -47,12 +47,12 @@ class RunLogger:
         return {
             "device": accelerator.device.type,
             "processes": accelerator.num_processes,
-            "strategy": self._learners.first.backend.describe(),
+            "strategy": self._learners.first.strategy.describe(),
             "precision": precision_of(accelerator),
         }
 
     def announce(self) -> None:
-        accelerator, setup, backend = self._opened.accelerator, self._opened.setup, self._learners.first.backend
+        accelerator, setup, strategy = self._opened.accelerator, self._opened.setup, self._learners.first.strategy
         config, launch = setup.config, self._launch()
         processes = "1 process" if launch["processes"] == 1 else f"{launch['processes']} processes"
         parts = [f"device {device_name(accelerator.device)}", processes, launch["strategy"], launch["precision"]]
@@ -67,13 +67,13 @@ class RunLogger:
             micro_batches = (config.grad_accum or 1) * launch["processes"]
             counts = listing([str(count) for count in range(1, micro_batches + 1) if micro_batches % count == 0])
             say(f"with --micro-batch-size {config.micro_batch_size}, these process counts give the same bits: {counts}")
-        total = sum(map(math.prod, backend.shapes.values()))
-        frozen = sum(math.prod(backend.shapes[name]) for name in backend.frozen)
+        total = sum(map(math.prod, strategy.shapes.values()))
+        frozen = sum(math.prod(strategy.shapes[name]) for name in strategy.frozen)
         trainable = f" ({total - frozen:,} trainable)" if frozen else ""
         sets = ", ".join(f"{name} {size_in_words(data, config.val_rows)}".strip() for name, data in setup.val.items())
         say(f"{total:,} parameters{trainable} | train {size_in_words(setup.train, None)} | validation {sets or 'none'}")
-        further = {learner.name: learner.backend for learner in self._learners.all[1:]}
-        further |= {f"{name} (frozen)": own for name, own in self._learners.frozen.backends.items()}
+        further = {learner.name: learner.strategy for learner in self._learners.all[1:]}
+        further |= {f"{name} (frozen)": own for name, own in self._learners.frozen.strategies.items()}
         for name, own in further.items():
             say(f"{name}: {sum(map(math.prod, own.shapes.values())):,} parameters")
         if len(setup.val) > 1:
@@ -85,7 +85,7 @@ class RunLogger:
 
     def begin(self, checkpoint: Checkpoint | None, choices: dict[str, Any]) -> None:
         self._opened.ranks.on_main(lambda: self._begin_on_main(checkpoint, choices))
-        if self._opened.setup.config.histogram_every and not self._learners.first.backend.keeps_gradients:
+        if self._opened.setup.config.histogram_every and not self._learners.first.strategy.keeps_gradients:
             warn("DeepSpeed drops the gradients inside its step, so --histogram-every logs the weights only")
         if self.speed.flops is None:
             self.speed.flops = self._fast_paths.flops
@@ -105,7 +105,8 @@ class RunLogger:
         facts: dict[str, Any] = {
             "data": opened.data,
             "choices": choices,
-            "launch": launch | {"command": command_line(), "directory": os.getcwd()},
+            "trains_with_assets": opened.setup.hints.trains_with_assets,
+            "launch": launch | {"command": command_line(), "directory": opened.directory},
         }
         if opened.mirror:
             facts["store"] = opened.mirror.root.url
@@ -113,13 +114,8 @@ class RunLogger:
         write_assets(folder, opened.setup.task.assets)
         if step:
             say(f"resumed from step {step}")
-        self._reporter = Reporter(
-            opened.setup.config,
-            step,
-            state["lines_of_this_step"],
-            state["evaluation_owed"],
-            state.get("lines_before", 0),
-        )
+        lines = state["lines_of_this_step"], state["lines_before"]
+        self._reporter = Reporter(folder.path, opened.setup.config, step, *lines, state["evaluation_owed"])
         if opened.mirror:
             opened.mirror.send_start()
 
@@ -133,10 +129,10 @@ class RunLogger:
             self._reporter.console.advance(step)
 
     def log_means(self, step: int, values: Mapping[str, Any]) -> None:
-        ledger = self._step_log
-        ledger.settle()
+        step_log = self._step_log
+        step_log.flush_pending_steps()
         speed = self.speed.take()
-        means = ledger.take() | {f"data/{name}": n for name, n in self._batches.figures().items()} if speed else {}
+        means = step_log.take() | {f"data/{name}": n for name, n in self._batches.figures().items()} if speed else {}
         self.log(step, means | dict(values) | speed)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -157,9 +153,11 @@ class RunLogger:
             return
         pieces: dict[str, Piece] = {}
         for learner in self._learners.all:
-            backend, prefix = learner.backend, f"{learner.name}/" if learner.name else ""
-            pieces |= {f"weights/{prefix}{n}": piece for n, piece in backend.weights().items() if n in backend.trained}
-            pieces |= {f"gradients/{prefix}{n}": Piece.of(g.to_dense()) for n, g in backend.gradients().items()}
+            strategy, prefix = learner.strategy, f"{learner.name}/" if learner.name else ""
+            pieces |= {
+                f"weights/{prefix}{n}": piece for n, piece in strategy.weights().items() if n in strategy.trained
+            }
+            pieces |= {f"gradients/{prefix}{n}": Piece.of(g.to_dense()) for n, g in strategy.gradients().items()}
         done = self._histograms_done = {step: self._histograms_done.get(step, set())}
         new = {tag: piece for tag, piece in pieces.items() if tag not in done[step]}
         done[step].update(new)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from trainer.checkpoint.inventory import SUMMARY
 from trainer.checkpoint.manifest import MANIFEST, find_damage, list_checkpoints, remove_checkpoint
-from trainer.errors import InputError
-from trainer.messages import listing, say
+from trainer.errors import InputError, listing
+from trainer.messages import say
 from trainer.report.metrics import METRICS
 from trainer.run.folder import LOCK_PATIENCE_SECONDS, RunFolder
 from trainer.storage import disk
 from trainer.storage.lease import LEASES, Lease
-from trainer.storage.locations import RemotePath, place, remote
+from trainer.storage.locations import RemotePath, location, remote
 
 _EVENTS = "tensorboard"
 _FILES = ("config.json", METRICS, "trackers.json")
@@ -24,7 +24,7 @@ _FILES = ("config.json", METRICS, "trackers.json")
 
 class Mirror:
     def __init__(self, url: str, out: Path) -> None:
-        root = found if isinstance(found := place(url), RemotePath) else remote(f"file://{found.absolute()}")
+        root = found if isinstance(found := location(url), RemotePath) else remote(f"file://{found.absolute()}")
         if (mounted := root.on_this_machine()) and mounted.resolve().is_relative_to(out.resolve()):
             raise InputError(f"--checkpoints {url} lies in --out, which has the checkpoints anyway. Drop the flag")
         self.lease = Lease(root)
@@ -55,8 +55,8 @@ class Mirror:
         self.lease.number = lease_number
         if rank and not (self.root / LEASES).exists():
             raise InputError(f"rank {rank} sees another store at {self.root}. Give all machines the same endpoint")
-        (witness := disk.scratch_for(self.root / str(rank), "witness")).touch()
-        witness.unlink()
+        (probe := disk.scratch_for(self.root / str(rank), "probe")).touch()
+        probe.unlink()
 
     def fetch(self, locked: RunFolder) -> None:
         """Make the local folder, which `locked` claims, that of the stored run. One that is only local moves."""

@@ -1,5 +1,6 @@
 """Locks the run folder, builds the task, and refuses a command that does not continue the folder's run."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from accelerate import Accelerator
 
 from trainer.config import Config
 from trainer.errors import InputError, Stopped, TrainerError
+from trainer.formats.streams import stream_reader
 from trainer.lazy.deferred_models import is_deferred
 from trainer.messages import warn
 from trainer.parallel.ranks import Ranks
@@ -24,7 +26,7 @@ from trainer.run.folder import RunFolder
 from trainer.run.mirror import Mirror
 from trainer.run.warm_start import warm_start
 from trainer.storage import disk
-from trainer.storage.locations import local_copy, place
+from trainer.storage.locations import Location, local_copy, location
 from trainer.storage.shared_disk import comes_into_view
 from trainer.task import Build, Earlier, Task
 from trainer.training.frozen import fingerprint
@@ -55,17 +57,22 @@ class OpenRun:
     may_split: bool
     """Neither a flag nor the launcher says how the batch is split."""
     insists_on_compiling: bool
+    init_from: Location | None
+    directory: str
+    """The one in which the run was started."""
 
 
 @contextmanager
 def open_run(accelerator: Accelerator, build: Build | Task, config: Config, ranks: Ranks) -> Iterator[OpenRun]:
-    mirror = Mirror(config._store_url, Path(config.out)) if config._store_url else None
-    folder = RunFolder(config.out, mirror.root if mirror else None)
-    init_from = None if config.init_from is None else place(config.init_from)
+    # Absolute, since the program may change its directory.
+    directory, out = os.getcwd(), Path(config.out).absolute()
+    mirror = Mirror(config.checkpoints, out) if config.checkpoints else None
+    folder = RunFolder(out, mirror.root if mirror else None)
+    init_from = None if config.init_from is None else location(config.init_from).absolute()
     try:
         require_trackers(config.trackers)
         is_restart = not ranks.everywhere(restart_count() == 0)  # each machine counts its own
-        ranks.on_main(lambda: _look_before_the_build(folder, mirror, config, is_restart))
+        ranks.on_main(lambda: _claim_and_check(folder, mirror, config, is_restart))
         if mirror:
             lease_number = ranks.on_main(lambda: mirror.lease.number)
             ranks.each(lambda: mirror.join(lease_number, ranks.rank))
@@ -74,9 +81,8 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         may_split = not (config.micro_batch_size or config.grad_accum or config.same_bits or read_launch().accumulation)
         config = with_earlier_choices(config, accelerator, record)
         earlier = _earlier(mirror.stored if mirror else folder, config, ranks)
-        release_1_order = ranks.on_main(folder.has_release_1_order)
-        accumulation = accelerator.gradient_accumulation_steps
-        setup = ranks.main_first(lambda: set_up(build, config, earlier, accumulation, ranks.size, release_1_order))
+        accumulation, as_stream = accelerator.gradient_accumulation_steps, stream_reader(record)
+        setup = ranks.main_first(lambda: set_up(build, config, earlier, accumulation, ranks.size, as_stream))
         epochs, length_flag = config.epochs, "--steps" if config.epochs is None else "--epochs"
         config, data = setup.config, ranks.on_main(setup.fingerprints) | _frozen_fingerprints(setup.task, ranks)
         ranks.on_main(folder.claim)
@@ -105,6 +111,8 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             record=record,
             may_split=may_split and accumulation == 1,
             insists_on_compiling=insists_on_compiling,
+            init_from=init_from,
+            directory=directory,
         )
     except (OSError, TrainerError) as error:
         folder.verify()  # it may be the cause
@@ -140,7 +148,7 @@ def _is_finished(folder: RunFolder, mirror: Mirror | None, config: Config) -> bo
     return folder.is_finished(config.steps, config.patience)
 
 
-def _look_before_the_build(folder: RunFolder, mirror: Mirror | None, config: Config, is_restart: bool) -> None:
+def _claim_and_check(folder: RunFolder, mirror: Mirror | None, config: Config, is_restart: bool) -> None:
     """Refuse what can be refused already. A new folder is only made once the build has worked."""
     if folder.path.exists():
         folder.claim()
@@ -161,7 +169,7 @@ def _earlier(folder: RunFolder, config: Config, ranks: Ranks) -> Earlier | None:
     """The main process decides, so that a machine with an outdated view of the disk does not build another task."""
     if not (found := ranks.on_main(lambda: str(folder.earlier_assets(config.init_from) or ""))):
         return None
-    if isinstance(assets := place(found), Path):
+    if isinstance(assets := location(found), Path):
         _require_in_view(assets, found, ranks)
     return Earlier(local_copy(assets), ranks.on_main(folder.resumes_with_its_assets))
 
@@ -180,13 +188,13 @@ def _require_shared(folder: RunFolder, ranks: Ranks) -> None:
     """By a new file, since each machine may have a folder of that name on a disk of its own."""
     if ranks.size == 1:
         return
-    witness = disk.scratch_for(folder.path / ranks.on_main(lambda: uuid.uuid4().hex), "witness")
-    ranks.on_main(witness.touch)
+    probe = disk.scratch_for(folder.path / ranks.on_main(lambda: uuid.uuid4().hex), "probe")
+    ranks.on_main(probe.touch)
     try:
-        _require_in_view(witness, f"--out {folder.path}", ranks)
+        _require_in_view(probe, f"--out {folder.path}", ranks)
     finally:
         if ranks.is_main:
-            witness.unlink(missing_ok=True)
+            probe.unlink(missing_ok=True)
 
 
 def _require_in_view(path: Path, name: str, ranks: Ranks) -> None:

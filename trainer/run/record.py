@@ -9,6 +9,7 @@ from trainer import __version__
 from trainer.checkpoint.manifest import FORMAT
 from trainer.config import Config, settings
 from trainer.data import SOURCE
+from trainer.formats.records import lineage
 from trainer.messages import say
 from trainer.run.changes import shown
 from trainer.run.folder import RunFolder
@@ -27,8 +28,7 @@ def write_record(
         "format": FORMAT,
         "id": earlier.get("id") or uuid.uuid4().hex,
         "recipe": config._recipe,
-        "order": 1 if folder.has_release_1_order() else 2,
-        "defaults": 1 if folder.has_former_defaults() else 2,
+        **lineage(folder.begun()),
         "settings": settings(config),
         "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
         "versions": _versions(),

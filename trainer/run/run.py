@@ -1,7 +1,8 @@
 """The loop's one handle on all that surrounds its arithmetic. The work is done by the parts that it names."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
@@ -9,30 +10,29 @@ from torch import nn
 
 from trainer.config import Config
 from trainer.data.batches import Batches
-from trainer.errors import Stopped
+from trainer.devices.cpu import torch_threads
+from trainer.errors import InputError, Stopped, TrainerError
 from trainer.parallel import same_bits
-from trainer.parallel.accelerator import strategy_of
+from trainer.parallel.accelerator import TrainerAccelerator
+from trainer.parallel.models import strategy_of
 from trainer.parallel.ranks import Ranks
 from trainer.process import phases
 from trainer.process.signals import Interrupted
-from trainer.process.stopping import StopRequests
+from trainer.process.stopping import BY_THE_LAUNCHER, StopRequests
 from trainer.process.watchdog import Watchdog
-from trainer.run.clock import Clock, WatchedRun
 from trainer.run.failures import clear_up
 from trainer.run.final_model import load_final_model, result_of, write_final_model
 from trainer.run.folder import RunFolder
-from trainer.run.known_loop import called_by_the_shipped_loop
 from trainer.run.logger import RunLogger
 from trainer.run.opening import open_run
-from trainer.run.saving import Saver, open_writer
-from trainer.run.state import RunState
+from trainer.run.saving import Saver, open_checkpointer
+from trainer.run.status import LoopStatus, WatchedRun
 from trainer.run.tuning import tune
-from trainer.run.validation import Validation
 from trainer.run.warm_start import warm_start_others
-from trainer.seeding import derive, seed_globals
+from trainer.scoped import setting
+from trainer.seeding import borrowed_globals, derive, seed_globals
 from trainer.speed.compiling import Compiler, launcher_compiles
 from trainer.speed.determinism import chosen_kernels
-from trainer.storage.locations import place
 from trainer.task import Build, Result, Task
 from trainer.training.evaluation import Evaluator
 from trainer.training.fast_paths import FastPaths
@@ -43,52 +43,69 @@ from trainer.training.schedulers import refuse_changed_rate
 from trainer.training.step_log import StepLog
 
 
+class _EvaluationCutOff(BaseException):
+    """Leaves the loop's `evaluate` function for a stop, past any `except Exception` in it."""
+
+
 class Run:
-    """A context manager that locks the run folder and builds the task. Every process calls every method."""
+    """A context manager that locks the run folder and builds the task. Every process calls every method.
+
+    `low_memory` is for a loop that keeps no gradient past `zero_grad`, and reads no trained weight before `restore`.
+    """
 
     task: Task
     """What `build` returned."""
     config: Config
     """With `steps`, `warmup`, `micro_batch_size` and `grad_accum` resolved to numbers."""
+    wants_save: bool
+    """Whether `save_minutes` have passed, or an evaluation in this step was a new best."""
 
-    def __init__(self, accelerator: Accelerator, build: Build | Task, config: Config) -> None:
-        self._cleanup, self._device = ExitStack(), accelerator.device
-        folder, alone = RunFolder(config.out), accelerator.num_processes == 1
+    def __init__(
+        self, accelerator: Accelerator, build: Build | Task, config: Config, *, low_memory: bool = False
+    ) -> None:
+        if not isinstance(accelerator, TrainerAccelerator):
+            raise InputError("Run needs the accelerator that trainer.make_accelerator(config) gives. Use that one")
+        self._cleanup, self._device, self._status = ExitStack(), accelerator.device, LoopStatus()
+        self._restored: Saver | None = None
+        self._evaluate: Callable[[int], object] | None = None
+        self._must_stop = self._has_closed_the_step = self._may_cut_off_evaluation = self.wants_save = False
+        folder, alone = RunFolder(Path(config.out).absolute()), accelerator.num_processes == 1
         self._requests = StopRequests(folder.stop_file, config.time_limit, accelerator.is_main_process, alone)
-        self._watchdog = Watchdog(config, watched := WatchedRun(self._requests, folder, alone))
+        self._watchdog = Watchdog(config, WatchedRun(self._status, self._requests, folder, alone))
         try:
-            enter = self._cleanup.enter_context
-            enter(self._requests)
-            enter(self._watchdog)
-            if config.same_bits:
-                same_bits.refuse_the_launch(strategy_of(accelerator), config.compile or launcher_compiles(accelerator))
-                enter(same_bits.on_one_thread())
-            ranks = enter(Ranks())
-            self._clock = watched.clock = Clock(config, ranks, self._requests)
-            self._opened = opened = enter(open_run(accelerator, build, config, ranks))
-            self._require_no_stop()
-            self.task, self.config = opened.setup.task, opened.setup.config
-            enter(chosen_kernels(self.config, accelerator.device))
-            compiler = enter(closing(Compiler(accelerator)))
-            self._learners = learners = enter(closing(Learners(accelerator, self.task, self.config, ranks)))
-            learners.models.first.may_reuse_gradients = is_shipped = called_by_the_shipped_loop()
-            learners.models.first.is_about_to_resume = is_shipped and opened.resumes
-            learners.models.first.uses_every_parameter = opened.setup.traits.uses_every_parameter
-            self._fast_paths = FastPaths(opened.setup, learners, compiler, ranks)
-            self._guard = enter(closing(Guard(learners)))
-            self._step_log = StepLog(self.config.max_bad_steps, ranks)
-            self._watch = LoopChecks(learners, self._step_log, self.config.steps, ranks)
-            self._data = enter(closing(Batches(self.task, opened.setup.train, self.config, ranks, accelerator.device)))
-            self._evaluator = enter(closing(Evaluator(opened.setup, opened.data["val"], learners, ranks)))
-            self._logger = enter(RunLogger(opened, learners, self._step_log, self._data, self._fast_paths))
-            parts = {"data": self._data, "ledger": self._step_log, "best": self._evaluator.best}
-            self._state = RunState(opened, self._clock, learners, self._logger, parts)
-            writer = enter(open_writer(opened))
-            self._saver = enter(Saver(opened, self._clock, self._state, self._evaluator.best, self._watch, writer))
-            self._validation = Validation(self._evaluator, self._clock, self._step_log, self._logger, self._saver)
+            self._open(accelerator, build, config, low_memory)
         except BaseException as error:
             self._clear_up(config, error)
             raise
+
+    def _open(self, accelerator: TrainerAccelerator, build: Build | Task, config: Config, low_memory: bool) -> None:
+        enter = self._cleanup.enter_context
+        enter(accelerator.process_settings.applied())
+        enter(borrowed_globals(self._device))
+        enter(self._requests)
+        enter(self._watchdog)
+        if config.same_bits:
+            same_bits.refuse_the_launch(strategy_of(accelerator), config.compile or launcher_compiles(accelerator))
+            enter(torch_threads(1))  # a CPU's kernels cut their sums by the number of threads
+        self._ranks = ranks = enter(Ranks())
+        self._opened = opened = enter(open_run(accelerator, build, config, ranks))
+        self._require_no_stop()
+        setup = opened.setup
+        self.task, self.config = task, config = setup.task, setup.config
+
+        enter(chosen_kernels(config, self._device, setup.hints.suits_compiling))
+        compiler = enter(closing(Compiler(accelerator)))
+        models = enter(accelerator.running(task.model, config, ranks))
+        models.first.may_reuse_gradients, models.first.skips_first_weights = low_memory, low_memory and opened.resumes
+        models.first.uses_every_parameter = setup.hints.uses_every_parameter
+        self._learners = learners = enter(closing(Learners(models, task, config)))
+        self._fast_paths = FastPaths(setup, learners, compiler, ranks)
+        self._guard = enter(closing(Guard(learners)))
+        self._step_log = StepLog(config.max_bad_steps, ranks)
+        self._checks = LoopChecks(learners, self._step_log, config, ranks)
+        self._data = enter(closing(Batches(task, setup.train, config, ranks, self._device)))
+        self._evaluator = enter(closing(Evaluator(setup, opened.data["val"], learners, ranks)))
+        self._logger = enter(RunLogger(opened, learners, self._step_log, self._data, self._fast_paths))
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +120,8 @@ class Run:
         if error is not None:
             self._requests.is_answered = True
             # Code that was interrupted may have made another error of it.
-            if not isinstance(error, Stopped | Interrupted) and (stop := self._requests.before_training()):
+            is_other = isinstance(error, Exception | KeyboardInterrupt) and not isinstance(error, Stopped)
+            if is_other and (stop := self._requests.before_training()):
                 error = Interrupted(stop)
         clear_up(self._cleanup, config, error)
 
@@ -119,59 +137,125 @@ class Run:
 
         `named` are further models and optimizers, and anything else with a state_dict. They are saved too.
         """
-        opened, clock = self._opened, self._clock
-        self._learners.attach(model, optimizer, named)
+        opened, learners, enter = self._opened, self._learners, self._cleanup.enter_context
+        learners.attach(model, optimizer, named)
         self._cleanup.callback(self._fast_paths.close)
-        choices = {} if opened.finished else tune(opened, self._learners, self._fast_paths, self._data)
+        choices = {} if opened.finished else tune(opened, learners, self._fast_paths, self._data)
         self._logger.announce()
         if opened.finished:
-            clock.step = load_final_model(opened, self._learners, as_built=True)["run_step"]
-            return clock.step
-        refuse_changed_rate(self._learners.extras, {change["setting"] for change in opened.changes})
+            self._status.step = load_final_model(opened, learners, as_built=True)["run_step"]
+            return self._status.step
+        refuse_changed_rate(learners.extras, {change["setting"] for change in opened.changes})
+        best = self._evaluator.best
+        self._state = learners.named_state(self._ranks, {"data": self._data, "ledger": self._step_log, "best": best})
+        checkpointer = enter(open_checkpointer(opened, self._state))
+        self._restored = enter(Saver(opened, checkpointer, self._status, self._logger, best, self._checks))
         checkpoint = self._saver.resume()
-        if checkpoint is None and self.config.init_from is not None:
-            warm_start_others(self._learners, place(self.config.init_from), opened.ranks)
-        self._learners.start_averages(checkpoint)
-        self._watch.start()
+        if checkpoint is None and opened.init_from is not None:
+            warm_start_others(learners, opened.init_from, self._ranks)
+        learners.start_averages(checkpoint)
+        self._checks.start()
         self._require_no_stop()
         self._logger.begin(checkpoint, choices)
         self._require_no_stop()
-        clock.start(shipped_loop=called_by_the_shipped_loop())
-        return clock.step
+        self._requests.training = True
+        self._saver.restart_timer()
+        return self._status.step
 
-    def continues(self, step: int) -> bool:
-        """Whether another step follows. It takes the checkpoint that was asked for, and on a stop raises Stopped."""
-        clock = self._clock
-        self._between_steps()
-        over = self._opened.finished or step >= (self.config.steps or 0) or self._evaluator.best.out_of_patience
-        must_stop = clock.must_stop and (clock.evaluation_owed or not over)
-        if (must_stop or over) and not self._opened.finished:
+    @property
+    def _saver(self) -> Saver:
+        if self._restored is None:
+            raise InputError("the loop has not called run.restore(model, optimizer). Call it before the first step")
+        return self._restored
+
+    def continues(self, step: int, evaluate: Callable[[int], object] | None = None) -> bool:
+        """Take the step's checkpoint, call `evaluate(step)` if it is due, and say whether another step follows.
+
+        A resume repeats that call. On a stop request this saves and raises Stopped.
+        """
+        if self._opened.finished:
+            return False
+        self._evaluate, status = evaluate, self._status
+        self._close_the_step()
+        if status.evaluation_owed and not self._must_stop:
+            self._evaluate_after_the_checkpoint(step)
+        is_over = step >= (self.config.steps or 0) or self._evaluator.best.out_of_patience
+        if is_over and not status.evaluation_owed:
             self._saver.save_and_wait()
-        if must_stop:
+            return False
+        if self._must_stop:
+            self._saver.save_and_wait()
             raise self._stopped()
-        clock.place = "after a step" if over else "top of a step"
-        return not over
+        self._wait_for_the_batch()
+        return True
 
-    def _stopped(self) -> Stopped:
-        stopped = self._clock.stopped()
-        if mirror := self._opened.mirror:
-            self._opened.ranks.on_main(mirror.send_marks)
-        return stopped
-
-    def _between_steps(self) -> None:
+    def _close_the_step(self) -> None:
+        """The state is here what a resume starts from."""
+        status = self._status
         if self._watchdog.interruption:
             raise self._watchdog.interruption
-        if self._clock.place == "before the loop":
-            self._state.enter_the_loop()
-            self._clock.place = "after a step"
-            if self._clock.evaluation_owed and self._opened.setup.val:
-                self._validation.evaluate(self._clock.step, may_be_put_off=self._clock.shipped_loop)
+        if not status.has_begun and status.step:
+            self._state.restore_switches_and_generators()
+        status.has_begun = self._has_closed_the_step = True
         self._learners.release()
-        if self._clock.steps_since_start == 1 and self._clock.place == "after a step":
-            self._watch.after_the_first_step(self._clock.shipped_loop)
-        if self._saver.is_asked:
-            with self._logger.speed.paused():
-                self._saver.between_steps()
+        if status.steps_since_start == 1:
+            self._checks.after_the_first_step()
+        # A loop that evaluates inside its steps cannot be saved in between, so it is saved one step earlier.
+        evaluates_next = not self._evaluate and self._is_time_to_evaluate(status.step + 1)
+        if self._must_stop:
+            self._saver.request()
+        self._saver.save_if_requested(or_interim=status.evaluation_owed or evaluates_next, wait=self._must_stop)
+
+    def _is_time_to_evaluate(self, step: int) -> bool:
+        has_something_to_do = bool(self._opened.setup.val) or self._evaluate not in (None, self.evaluate)
+        return has_something_to_do and self.due(step, self.config.eval_every)
+
+    def _evaluate_after_the_checkpoint(self, step: int) -> None:
+        with suppress(_EvaluationCutOff), setting(self, "_may_cut_off_evaluation", True), self._logger.speed.paused():
+            (self._evaluate or self.evaluate)(step)
+            self._status.evaluation_owed = False
+        self._learners.release()
+        self._saver.save_if_requested()
+        self._agree_on_stop()
+
+    def _agree_on_stop(self) -> bool:
+        self._must_stop = not self._ranks.everywhere(self._requests.reason() is None)
+        return self._must_stop
+
+    def _stopped(self) -> Stopped:
+        """Mark the folder as stopped, and return the error that says so."""
+        opened, reasons = self._opened, [reason for reason in self._ranks.gather(self._requests.reason()) if reason]
+        own = [reason for reason in reasons if reason not in BY_THE_LAUNCHER]
+        self._ranks.on_main(lambda: opened.folder.mark_stopped(for_good=bool(own)))
+        if opened.mirror:
+            self._ranks.on_main(opened.mirror.send_marks)
+        self._requests.is_answered = True
+        where = f"at step {self._status.step} by {(own or reasons)[0]}"
+        return Stopped(f"stopped {where}, with a checkpoint. Give the same command to go on")
+
+    def _wait_for_the_batch(self) -> None:
+        """No line of the next step has run yet. So if the data fails or stalls, one process can still save."""
+        try:
+            with self._awaiting_a_batch():
+                self._data.wait_for_the_next()
+        except (Exception, Interrupted) as error:
+            if self._ranks.size == 1 and self._status.steps_since_start:
+                with suppress(TrainerError, OSError):  # the cause may be the disk
+                    self._saver.save_and_wait()
+                    if isinstance(error, Interrupted) and isinstance(error.reason, Stopped):
+                        error.reason = self._stopped()
+            raise
+
+    @contextmanager
+    def _awaiting_a_batch(self) -> Iterator[None]:
+        phases.enter("data")
+        try:
+            self._status.awaits_a_batch = True
+            yield
+        finally:
+            self._status.awaits_a_batch = False
+            if self._watchdog.interruption:  # the data's own code may have caught it
+                raise self._watchdog.interruption
 
     @property
     def batches(self) -> Iterator[tuple[Iterator[tuple[int, Any]], int]]:
@@ -179,27 +263,13 @@ class Run:
         return iter(self._next_batch, None)
 
     def _next_batch(self) -> tuple[Iterator[tuple[int, Any]], int]:
-        if self._clock.place != "in a step":
-            self._between_steps()
-            self._clock.place = "in a step"
+        if not self._has_closed_the_step and not self._opened.finished:  # a loop that counts its steps itself
+            self._close_the_step()
+        if not self._status.is_in_a_step:
+            self._status.is_in_a_step = True
             self._learners.begin_step()
-        phases.enter("data")
-        before = self._data.state_dict()
-        try:
-            try:
-                self._clock.awaits_a_batch = True
-                micro_batches, count = next(self._data)
-            finally:
-                self._clock.awaits_a_batch = False
-                if self._watchdog.interruption:
-                    raise self._watchdog.interruption
-        except Interrupted as interruption:
-            if self._clock.can_save_without_the_batch:
-                self._data.load_state_dict(before)
-                self._saver.save_and_wait()
-                if isinstance(interruption.reason, Stopped):
-                    interruption.reason = self._stopped()
-            raise
+        with self._awaiting_a_batch():
+            micro_batches, count = next(self._data)
         self._guard.note_batch(count)
         return micro_batches, count
 
@@ -217,37 +287,33 @@ class Run:
 
     def guard(self, grad_norm: Any, optimizer: Any = None) -> bool:
         """Whether this optimizer may step; by default the first. If not, weights and buffers stay as they were."""
-        self._watch.before_the_step()
+        self._checks.before_the_step(self._status.step)
         if self.config.same_bits:  # or what is drawn next would follow each process's last micro-batch
-            seed_globals(derive(self.config.seed, "guard", self._clock.step, self._guard.calls), self._device)
-        self._logger.log_histograms(self._clock.step + 1)
+            seed_globals(derive(self.config.seed, "guard", self._status.step, self._guard.calls), self._device)
+        self._logger.log_histograms(self._status.step + 1)
         return self._guard.judge(grad_norm, optimizer)
 
     def advance(self, count: int) -> int:
         """Close the step, and return the number of steps done."""
         phases.enter("other")
-        entry = self._guard.end_step(self._clock.step + 1, count)
-        step = self._clock.tick()
+        status = self._status
+        entry = self._guard.end_step(status.step + 1, count)
+        status.step, status.steps_since_start = status.step + 1, status.steps_since_start + 1
+        status.is_in_a_step = self._has_closed_the_step = False
+        status.evaluation_owed = self._evaluate is not None and self._is_time_to_evaluate(status.step)
+        stops, overdue = self._ranks.sum(self._requests.reason() is not None, self._saver.is_overdue())
+        self._must_stop, self.wants_save = stops > 0, overdue > 0
         self._step_log.add(entry)
-        self._learners.end_step(step)
-        self._logger.end_step(step, count)
-        if self._clock.steps_since_start == 1:
+        self._learners.end_step(status.step)
+        self._logger.end_step(status.step, count)
+        if status.steps_since_start == 1:
             self._evaluator.expect_monitor_among(entry.names())
         self._saver.end_step()
-        return step
+        return status.step
 
     def due(self, step: int, every: int) -> bool:
         """True every `every` steps, and at the last one."""
         return step == self.config.steps or (every > 0 and step % every == 0)
-
-    @property
-    def wants_save(self) -> bool:
-        """Whether this step is a new best, or `save_minutes` have passed."""
-        return self._clock.wants_save
-
-    @wants_save.setter
-    def wants_save(self, value: bool) -> None:
-        self._clock.wants_save = value
 
     def log(self, step: int, values: Mapping[str, Any] | None = None) -> None:
         """Log the means since the last call, and `values` by tag: numbers, texts, images, figures and tensors."""
@@ -257,13 +323,25 @@ class Run:
         """Score the validation data, log the figures, and return them by tag."""
         if not self._opened.setup.val:
             return {}
-        return self._validation.evaluate(step, may_be_put_off=called_by_the_shipped_loop())
+        self._step_log.flush_pending_steps()
+        with self._logger.speed.paused():
+            result = self._evaluator.evaluate(lambda: self._may_cut_off_evaluation and self._agree_on_stop())
+        if result is None:
+            raise _EvaluationCutOff
+        self._agree_on_stop()
+        # A step counts once, also where the loop scores other weights too, or a resume repeats the lines before it.
+        best = self._evaluator.best
+        if step != best.last_evaluated and (self._status.has_begun or self._status.step == 0):
+            best.require_among(result.scores)
+            self._logger.log(step, {**result.scores, **result.previews})
+            self.wants_save |= best.update(step, result.scores)
+        return result.scores
 
     def save(self, step: int) -> None:
-        """Ask for a checkpoint of this step. It also holds whatever the loop does up to its next `continues`."""
+        """Ask for a checkpoint. It is taken at the next `continues`, and so holds all that the loop does until then."""
         if not self._opened.finished:
-            with self._logger.speed.paused():
-                self._saver.request()
+            self._saver.request()
+            self.wants_save = False
 
     def finish(self, step: int) -> Result:
         """Write `model/`, and leave the task's model with the same weights."""

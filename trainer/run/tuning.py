@@ -13,7 +13,7 @@ from trainer.training.trial import Trial
 
 def tune(opened: OpenRun, learners: Learners, fast_paths: FastPaths, batches: Batches) -> dict[str, Any]:
     """Returns the choices, for the run's record. Those that were made for another kind of device do not count."""
-    record, backend, config = opened.record, learners.first.backend, opened.setup.config
+    record, strategy, config = opened.record, learners.first.strategy, opened.setup.config
     launch, device, share = record.get("launch", {}), opened.accelerator.device, config.batch_size // opened.ranks.size
     earlier = record.get("choices", {}) if launch.get("device") == device.type else {}
     # With several models the task's loss is not the loop's whole step, so a pass of it would show little.
@@ -21,12 +21,12 @@ def tune(opened: OpenRun, learners: Learners, fast_paths: FastPaths, batches: Ba
     batches.move_to_the_device()
 
     size = share
-    if opened.may_split and backend.can_be_split_anew:
+    if opened.may_split and strategy.can_be_split_anew:
         _split(opened, batches, size := largest_part(share, earlier.get("micro_batch_size", share)))
         has_fitted = opened.resumes and (launch["device"], launch["processes"]) == (device.type, opened.ranks.size)
         # A CPU that runs out of memory gives no error to catch: the system ends the process.
-        if trial and device.type != "cpu" and backend.survives_errors and not has_fitted:
-            tried, size = size, fitting_size(trial, backend, config, opened.ranks)
+        if trial and device.type != "cpu" and strategy.survives_errors and not has_fitted:
+            tried, size = size, fitting_size(trial, strategy, config, opened.ranks)
             _split(opened, batches, size)
             if size < tried:
                 say(f"a micro-batch of {tried} runs out of memory, so this run takes micro-batches of {size}")
@@ -34,8 +34,7 @@ def tune(opened: OpenRun, learners: Learners, fast_paths: FastPaths, batches: Ba
     paths = dict(earlier.get("fast_paths", {}))
     if opened.insists_on_compiling and not paths.get(COMPILING):  # the user may have mended what it lacked
         paths.pop(COMPILING, None)
-    # A run that began before there were such choices goes on as it was.
-    fast_paths.choose(trial, paths, takes_new_ones=not record or "choices" in record)
+    fast_paths.choose(trial, paths, takes_new_ones=record.get("choices", {}).get("adds_fast_paths", True))
     fast_paths.compiler.is_settled = True
     return {"fast_paths": fast_paths.chosen} | ({"micro_batch_size": size} if size < share else {})
 

@@ -16,27 +16,26 @@ from trainer.checkpoint.inventory import SUMMARY, Flaw, model_flaws
 from trainer.checkpoint.manifest import MANIFEST, list_checkpoints
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.store import shared_damage
-from trainer.errors import InputError
+from trainer.errors import InputError, refuse_other_names
 from trainer.lazy import deferred
 from trainer.lazy.stored import Stored, whole
 from trainer.messages import say
 from trainer.parallel.naming import state_dict_names
 from trainer.parallel.ranks import Ranks
 from trainer.run.folder import RunFolder
-from trainer.storage.locations import Place, place
-from trainer.task import RecipeTask, Task
-from trainer.training.learner import refuse_other_names
+from trainer.storage.locations import Location, location
+from trainer.task import Task
 from trainer.training.learners import Learners
 
 
-def open_checkpoint(folder: Place, ranks: Ranks) -> Checkpoint:
+def open_checkpoint(folder: Location, ranks: Ranks) -> Checkpoint:
     if damage := shared_damage(folder, ranks):
         raise InputError(f"{folder} is damaged: {damage}. Choose another checkpoint")
     return Checkpoint(folder)
 
 
-def _stored_at(path: Place, ranks: Ranks) -> Checkpoint | Place:
-    found = place(ranks.on_main(lambda: str(_weights_of(path))))
+def _stored_at(path: Location, ranks: Ranks) -> Checkpoint | Location:
+    found = location(ranks.on_main(lambda: str(_weights_of(path))))
     if ranks.on_main((found / MANIFEST).exists):
         return open_checkpoint(found, ranks)
     if ranks.on_main((found / SUMMARY).exists):
@@ -46,12 +45,12 @@ def _stored_at(path: Place, ranks: Ranks) -> Checkpoint | Place:
     return found
 
 
-def weights_at(path: Place, ranks: Ranks) -> StateDict:
+def weights_at(path: Location, ranks: Ranks) -> StateDict:
     stored = _stored_at(path, ranks)
     return checkpoint_weights(stored) if isinstance(stored, Checkpoint) else read_model(stored)
 
 
-def _weights_of(path: Place) -> Place:
+def _weights_of(path: Location) -> Location:
     """Of a run (its model, else its newest checkpoint), a checkpoint, or an exported model."""
     run = RunFolder(path)
     if (path / MANIFEST).exists():
@@ -65,16 +64,18 @@ def _weights_of(path: Place) -> Place:
     raise InputError(f"{path} holds no trained weights. Give a run folder with a checkpoint, or an exported model")
 
 
-def warm_start_others(learners: Learners, path: Place, ranks: Ranks) -> None:
+def warm_start_others(learners: Learners, path: Location, ranks: Ranks) -> None:
     """A further model that trains starts from its namesake there."""
-    wanted = [learner for learner in learners.all if learner.name in learners.models_by_name and learner.optimizers]
+    wanted = [learner for learner in learners.all if learner.name and learner.is_exported and learner.optimizers]
     if not wanted:
         return
     stored = _stored_at(path, ranks)
     others = dict(checkpoint_others(stored) if isinstance(stored, Checkpoint) else read_others(stored))
     for learner in wanted:
-        weights = {learner.backend.aliases.get(key, key): value for key, value in others.get(learner.name, {}).items()}
-        if all(name in weights and weights[name].shape == shape for name, shape in learner.backend.shapes.items()):
+        weights = {
+            learner.strategy.names.aliases.get(key, key): value for key, value in others.get(learner.name, {}).items()
+        }
+        if all(name in weights and weights[name].shape == shape for name, shape in learner.strategy.shapes.items()):
             learner.set_weights(weights)
             say(f"{learner.name} starts from its weights in {path}")
         else:
@@ -82,9 +83,9 @@ def warm_start_others(learners: Learners, path: Place, ranks: Ranks) -> None:
 
 
 @torch.no_grad()
-def warm_start(task: Task, path: Place, ranks: Ranks) -> None:
+def warm_start(task: Task, path: Location, ranks: Ranks) -> None:
     """Only the last layer may differ, in its number of outputs: new classes get a new head."""
-    model, new_head = task.model, isinstance(task, RecipeTask) and task.new_head
+    model, new_head = task.model, task._hints.new_head
     weights, ours = weights_at(path, ranks), model.state_dict()
     # By the state dict's names, which a wrapper may have changed. A tied parameter goes by its first.
     listed = reversed(model.state_dict(keep_vars=True).items())

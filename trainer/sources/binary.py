@@ -14,9 +14,9 @@ import msgspec
 from trainer.errors import BadRecord, InputError
 from trainer.sources import limits
 from trainer.sources.arrow_headers import first_row_above
-from trainer.sources.files import FORMATS, File
 from trainer.sources.rows import WHERE, Row
 from trainer.sources.text import is_too_deep
+from trainer.storage.files import FORMATS, File
 
 _BATCH_ROWS, _BATCH_BYTES, _REPEATED_BYTES = 512, 8 << 20, 64 << 20
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from trainer.errors import BadRecord, InputError
 from trainer.messages import say, warn
-from trainer.sources.files import File
 from trainer.sources.numbers import is_missing_number, readings
 from trainer.sources.rows import WHERE, column_key
+from trainer.storage.files import File
 
 SAMPLE_ROWS = 200
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)

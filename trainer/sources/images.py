@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from trainer.errors import BadRecord, DataChanged, InputError
 from trainer.sources import limits
-from trainer.sources.files import File
+from trainer.storage.files import File
 
 # Named, because Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
@@ -22,7 +22,7 @@ def image_reference(value: Any, data_file: Callable[[], File]) -> bytes | File |
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, str) and "://" not in value and "://" not in str(listing := data_file()):
-        return File(str(Path(str(listing)).parent / value))
+        return File(str(Path(listing.shown_as or listing.path).parent / value))
     return value if isinstance(value, bytes | File) else None
 
 

@@ -7,10 +7,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from trainer.errors import InputError, suggestion
-from trainer.messages import listing, say
-from trainer.sources.files import File, format_of
+from trainer.errors import InputError, listing, suggestion
+from trainer.messages import say
 from trainer.storage.disk import read_json
+from trainer.storage.files import File, format_of
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

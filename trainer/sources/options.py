@@ -1,8 +1,9 @@
 """The settings that say where data is and how to read it. This module does not import torch."""
 
 import codecs
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from trainer.config import FIXED, FREE, Config
 from trainer.errors import InputError
@@ -47,6 +48,9 @@ class DataConfig(Config):
             raise InputError(f"--separator must be one character or `tab`, not {self.separator!r}")
         if self.streaming and self.epochs is not None:
             raise InputError("--epochs needs indexed data, since a stream's length is unknown. Give --steps")
+
+    def _build_with(self, build: Callable[..., Any], earlier: Any) -> Any:
+        return build(self, earlier)
 
 
 @dataclass(kw_only=True)

@@ -12,8 +12,8 @@ from trainer.data.fingerprint import size_of
 from trainer.data.indexed import Rows
 from trainer.data.mapped import watch_mapping
 from trainer.data.records import Tally
-from trainer.sources.cache import cached
 from trainer.storage import disk
+from trainer.storage.cache import cached
 
 T = TypeVar("T")
 _GROUP_BYTES = 8 << 20

@@ -4,8 +4,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from trainer.errors import BadRecord, InputError, suggestion
-from trainer.messages import listing
+from trainer.errors import BadRecord, InputError, listing, suggestion
 
 Row = dict[str, Any]
 WHERE = "__where__"

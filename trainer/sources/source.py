@@ -13,11 +13,11 @@ from trainer.errors import BadRecord, InputError
 from trainer.messages import say
 from trainer.sources import binary, tables, text, workbook
 from trainer.sources.encoding import encoding_of
-from trainer.sources.files import File, files_fingerprint, format_of
 from trainer.sources.locate import Located
 from trainer.sources.options import DataConfig
 from trainer.sources.rows import WHERE, Row
 from trainer.sources.spans import Span
+from trainer.storage.files import File, files_fingerprint, format_of
 
 UNIT_BYTES = 4 << 20
 _IMAGES_A_UNIT = 256

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.errors import InputError
-from trainer.sources.files import File
+from trainer.storage.files import File
 
 _BLOCK_CHARACTERS = 1 << 16
 _UNDECODED = re.compile("[\udc80-\udcff\0]")

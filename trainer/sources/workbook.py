@@ -11,9 +11,9 @@ from typing import Any
 
 from trainer.errors import InputError, TrainerError, require
 from trainer.sources import limits
-from trainer.sources.files import File
 from trainer.sources.headers import Cells, records
 from trainer.sources.rows import tidy
+from trainer.storage.files import File
 
 _HOLDS_CELLS = re.compile(r"(worksheets/[^/]+|sharedStrings)\.xml$")
 _CELL = re.compile(rb"<(?:\w+:)?c[ />]")

@@ -13,7 +13,8 @@ from torch import nn
 
 from trainer.messages import say
 from trainer.parallel.blocks import inside_recomputing, repeated_blocks
-from trainer.private.tensors import replaced, with_known_graphs_only, without_duck_shapes, without_size_thresholds
+from trainer.private.compiler import with_known_graphs_only, without_duck_shapes, without_size_thresholds
+from trainer.scoped import replaced
 from trainer.speed.head import compiled_chunks
 
 # Up to this many blocks, one graph of the whole model starts about as soon, and is faster.
@@ -45,11 +46,11 @@ class Compiler:
     def backend(self) -> str:
         return str(self._options.get("backend", "inductor"))
 
-    def is_better_by_blocks(self, model: nn.Module, is_recipe: bool) -> bool:
-        """A user's loss is compiled with its model, since the work on the logits may be most of the gain."""
+    def is_better_by_blocks(self, model: nn.Module, has_light_loss: bool) -> bool:
+        """A loss that we know nothing of is compiled with its model, since its work may be most of the gain."""
         blocks = repeated_blocks(model)
         kinds = {tuple(parameter.shape for parameter in block.parameters()) for block in blocks}
-        return self._is_regional or (is_recipe and len(blocks) > _FEW_BLOCKS and len(kinds) <= 2)
+        return self._is_regional or (has_light_loss and len(blocks) > _FEW_BLOCKS and len(kinds) <= 2)
 
     @contextmanager
     def compiled(self, models: list[nn.Module], by_blocks: bool, shapes_vary: bool) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Deterministic kernels for the length of a run, which is what makes a resume exact on a GPU."""
 
-import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,18 +13,11 @@ import torch.utils.deterministic
 
 from trainer.config import Config
 from trainer.messages import warn
-from trainer.private.tensors import scoped_library, setting
+from trainer.private.tensors import ATTENTION_GRADIENTS, scoped_library
+from trainer.process.host import filter_warnings
+from trainer.scoped import setting
 
 _NO_KERNEL = r"(.*?) (does not have a deterministic implementation|defaults to a non-deterministic algorithm)"
-_ATTENTION_GRADIENTS = [
-    f"{prefix}_{kind}_attention_backward" for prefix in ("", "_scaled_dot_product") for kind in ("flash", "efficient")
-]
-
-
-def reserve_cublas_workspace() -> None:
-    """Before any work on the GPU, since older torch reads this once."""
-    if torch.cuda.is_available():
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 def is_deterministic(config: Config) -> bool:
@@ -33,11 +25,11 @@ def is_deterministic(config: Config) -> bool:
 
 
 @contextmanager
-def chosen_kernels(config: Config, device: torch.device) -> Iterator[None]:
+def chosen_kernels(config: Config, device: torch.device, suits_cudnn_benchmark: bool) -> Iterator[None]:
     """Unless the user has insisted, an operator with no deterministic kernel is named once and runs all the same."""
     is_strict, cudnn = bool(config.deterministic or config.same_bits), torch.backends.cudnn
     with ExitStack() as stack:
-        if is_strict or (config._recipe and not is_deterministic(config)):
+        if is_strict or (suits_cudnn_benchmark and not is_deterministic(config)):
             stack.enter_context(setting(cudnn, "benchmark", not is_strict))
         elif is_deterministic(config) and cudnn.benchmark and device.type == "cuda":
             warn("you have set cudnn.benchmark, which picks kernels by timing them, so a resume may not be exact")
@@ -66,7 +58,7 @@ def _naming_operators_once() -> Iterator[None]:
                 "to rounding only. For an exact one, replace the layer that uses it"
             )
 
-    warnings.filterwarnings("always", _NO_KERNEL)
+    filter_warnings("always", _NO_KERNEL)
     with setting(warnings, "showwarning", show):
         yield
 
@@ -80,7 +72,7 @@ def _deterministic_attention(device: torch.device) -> Iterator[None]:
         cuda.enable_cudnn_sdp(False)
         try:
             with ExitStack() as attempt:
-                attempt.enter_context(in_strict_mode(_ATTENTION_GRADIENTS, "CUDA"))
+                attempt.enter_context(in_strict_mode(ATTENTION_GRADIENTS, "CUDA"))
                 for dtype in (torch.float16, torch.float32):  # the flash kernel, and the memory-efficient one
                     states = torch.ones(1, 1, 8, 16, device=device, dtype=dtype, requires_grad=True)
                     F.scaled_dot_product_attention(states, states, states, is_causal=True).sum().backward()

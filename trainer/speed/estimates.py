@@ -2,7 +2,7 @@
 
 from trainer.config import Config
 from trainer.devices.device import default_device
-from trainer.task import RecipeTask, Task
+from trainer.task import Task
 
 _FLOPS_A_SECOND = 1e14
 # A weight brings some 15 kernels to an eager step, and the host takes 10 µs to launch each.
@@ -13,7 +13,7 @@ _SECONDS_THAT_REPAY_COMPILING = 60
 
 def compiles_by_default(task: Task, config: Config) -> bool:
     """The processes and the split play no part, so that all launches of a run choose alike."""
-    if not isinstance(task, RecipeTask) or not task.step.suits_compiling or config.same_bits:
+    if not task._hints.suits_compiling or config.same_bits:
         return False
     if default_device().type in ("cpu", "mps"):  # the compiled code is no faster there, or is a prototype
         return False
@@ -21,14 +21,14 @@ def compiles_by_default(task: Task, config: Config) -> bool:
     return step * (config.steps or 0) >= _SECONDS_THAT_REPAY_COMPILING
 
 
-def is_bound_by_launches(task: RecipeTask, config: Config) -> bool:
+def is_bound_by_launches(task: Task, config: Config) -> bool:
     return _launch_seconds(task) > _compute_seconds(task, config.micro_batch_size or config.batch_size)
 
 
-def _launch_seconds(task: RecipeTask) -> float:
+def _launch_seconds(task: Task) -> float:
     return _LAUNCH_SECONDS_A_WEIGHT * len(list(task.model.parameters()))
 
 
-def _compute_seconds(task: RecipeTask, examples: int) -> float:
+def _compute_seconds(task: Task, examples: int) -> float:
     flops = task.flops or 6 * sum(parameter.numel() for parameter in task.model.parameters())
-    return flops * task.step.tokens * examples / _FLOPS_A_SECOND
+    return flops * task._hints.tokens * examples / _FLOPS_A_SECOND

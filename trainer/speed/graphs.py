@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.private.tensors import foreach_mul
+
 Loss = Callable[[nn.Module, Any], Mapping[str, Tensor]]
 _WARM_UP_PASSES = 2
 
@@ -93,7 +95,7 @@ class _Replay(torch.autograd.Function):
         capture.outer.copy_(outer)
         capture.backward.replay()
         # Copies, or `grad` would adopt the graph's memory, which the next micro-batch overwrites.
-        return None, *torch._foreach_mul(capture.gradients, 1.0)
+        return None, *foreach_mul(capture.gradients, 1.0)
 
 
 @contextmanager

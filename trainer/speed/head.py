@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from trainer.devices import cpu_linear
 from trainer.errors import InputError
-from trainer.private.tensors import without_view_tracking
+from trainer.private.compiler import mark_rows_dynamic, without_view_tracking
+from trainer.private.tensors import onednn_linear
 
 IGNORED = -100
 # The logits of so few classes are no larger than a block's activations.
@@ -78,7 +79,7 @@ def compiled_chunks(compiler: Callable[[Any], Any]) -> Iterator[None]:
             # Tensors of their own, or it would be compiled for the places that they have in the whole.
             chunk = [logits.detach(), targets.clone(), factors.clone()]
             for tensor in chunk:
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+                mark_rows_dynamic(tensor)
             return context.copy().run(compiled, *chunk, *settings)
 
     before, _compiled_softmax = _compiled_softmax, softmax
@@ -149,11 +150,11 @@ def _in_chunks(
     room = hidden.new_empty(0 if onednn else math.ceil(len(hidden) / count), len(table))
     for part in map(slice, bounds, bounds[1:]) if len(hidden) else ():
         rows = hidden[part]
-        logits = cpu_linear.product(rows, table) if onednn else torch.mm(rows, table.T, out=room[: len(rows)])
+        logits = onednn_linear(rows, table) if onednn else torch.mm(rows, table.T, out=room[: len(rows)])
         logits = logits if offsets is None else logits.add_(offsets)
         losses[part], gradient = softmax(logits, targets[part], factors[part], classes, scale, cap)
         if needed[0]:
-            by_hidden[part] = cpu_linear.product(gradient, table.T) if onednn else gradient @ table
+            by_hidden[part] = onednn_linear(gradient, table.T) if onednn else gradient @ table
         if needed[1] and onednn:
             by_weight += cpu_linear.weight_gradient(gradient, rows, table)
         elif needed[1] and by_weight.dtype == rows.dtype and not padding:

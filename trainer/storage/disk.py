@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from trainer.storage.locations import Place, RemotePath
+from trainer.storage.locations import Location, RemotePath
 from trainer.storage.shared_disk import flush_to_disk
 
-P = TypeVar("P", bound=Place)
+P = TypeVar("P", bound=Location)
 
 # Marks a file or folder that is on its way in or out. Whoever holds the run's lock may delete it.
 SCRATCH = ".scratch-"
 
 
-def flush(path: Place) -> None:
+def flush(path: Location) -> None:
     if isinstance(path, Path):
         flush_to_disk(path)
 
@@ -41,7 +41,7 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
-def read_json(path: Place) -> Any:
+def read_json(path: Location) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
@@ -75,7 +75,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def sweep(folder: Place) -> None:
+def sweep(folder: Location) -> None:
     """Delete what a killed job left half done."""
     for leftover in folder.glob(f"{SCRATCH}*"):
         if isinstance(leftover, RemotePath):

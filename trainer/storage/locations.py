@@ -1,4 +1,4 @@
-"""A place is a local path or one on an object store, which fsspec reaches. This module does not import torch."""
+"""A URL and a local folder share one small path interface. This module does not import torch."""
 
 import atexit
 import fnmatch
@@ -56,6 +56,8 @@ class RemotePath:
 
     def resolve(self) -> "RemotePath":
         return self
+
+    absolute = resolve
 
     @property
     def _system(self) -> Any:
@@ -241,10 +243,10 @@ class _Ranges(io.RawIOBase):
         return len(content)
 
 
-Place = Path | RemotePath
+Location = Path | RemotePath
 
 
-def place(where: str | os.PathLike[str] | Place) -> Place:
+def location(where: str | os.PathLike[str] | Location) -> Location:
     """Also of a URL that has been through `Path`, which makes one slash of its two."""
     if isinstance(where, RemotePath):
         return where
@@ -272,7 +274,7 @@ def remote(url: str) -> RemotePath:
     return RemotePath(url.rstrip("/"), key.rstrip("/"), Connection(system))
 
 
-def local_copy(folder: Place) -> Path:
+def local_copy(folder: Location) -> Path:
     """Of a model's assets, for libraries that read only from a disk. It lasts as long as this process."""
     if isinstance(folder, Path):
         return folder

@@ -28,7 +28,10 @@ class Best:
     def require_among(self, tags: Iterable[str]) -> None:
         name, names = self._tag.removeprefix("val/"), [tag.removeprefix("val/") for tag in tags]
         if name not in names:
-            raise InputError(f"--monitor {name} is not among the metrics: {', '.join(names)}.{suggestion(name, names)}")
+            raise InputError(
+                f"--monitor {name} is not among the metrics: {', '.join(names)}.{suggestion(name, names)} "
+                "Give one of them, and --allow-change to go on from the run's checkpoint"
+            )
 
     def update(self, step: int, figures: Mapping[str, float]) -> bool:
         """Whether this is a new best."""
@@ -48,6 +51,6 @@ class Best:
         return best | {"since": self._evaluations_since, "last": self.last_evaluated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.last_evaluated = state.get("last")
+        self.last_evaluated = state["last"]
         if state["basis"] == self._basis:
             self.step, self._score, self._evaluations_since = state["step"], state["score"], state["since"]

@@ -24,7 +24,3 @@ class Combined(Optimizer):
             if groups := [group for group in self.param_groups if group["method"] == name]:
                 vars(part).update(param_groups=groups, state=self.state, **from_the_scaler)
                 part.step()
-
-
-def parts_of(optimizer: Any) -> list[Any]:
-    return list(optimizer.parts.values()) if isinstance(optimizer, Combined) else [optimizer]

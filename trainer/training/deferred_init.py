@@ -1,7 +1,6 @@
 """`trainer.deferred_init`: a model is built without its memory, and each process then fills its shard alone."""
 
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,12 +18,11 @@ from torch import Tensor
 from trainer.checkpoint.tensor_file import CODES, TensorFile
 from trainer.lazy import deferred, recording
 from trainer.lazy.stored import Stored
-from trainer.parallel import deepspeed
-from trainer.private.tensors import outside_dispatch_modes, replaced
+from trainer.parallel import deepspeed_plugin
+from trainer.private.tensors import outside_dispatch_modes
 from trainer.process.launcher import asked_strategy
+from trainer.scoped import environment_defaults, replaced
 
-# transformers' own switch. Its loading threads would not see that tensors are deferred.
-_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _BLOCK = SimpleNamespace(is_open=False)
 
 
@@ -39,7 +37,7 @@ def deferred_init() -> Iterator[None]:
 
 
 def is_worth_deferring() -> bool:
-    return asked_strategy() == "FSDP" or deepspeed.shards_weights()
+    return asked_strategy() == "FSDP" or deepspeed_plugin.shards_weights()
 
 
 @contextmanager
@@ -65,9 +63,8 @@ def _put_off() -> Iterator[None]:
             stack.enter_context(replaced(import_module("transformers.modeling_utils"), "safe_open", _DeferredFile))
         for module, name in itertools.product((torch, torch.random), ("get_rng_state", "initial_seed")):
             stack.enter_context(replaced(module, name, partial(_after_the_draws, getattr(module, name))))
-        if _ONE_THREAD not in os.environ:
-            os.environ[_ONE_THREAD] = "1"
-            stack.callback(os.environ.pop, _ONE_THREAD)
+        # transformers' loading threads would not see that tensors are deferred.
+        stack.enter_context(environment_defaults(HF_DEACTIVATE_ASYNC_LOAD="1"))
         stack.enter_context(deferred.new_tensors())
         yield
 

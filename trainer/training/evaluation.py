@@ -111,13 +111,13 @@ class Evaluator:
 
     def evaluate(self, interrupted: Callable[[], bool]) -> Evaluated | None:
         """None if it was interrupted."""
-        task, ranks, backends = self._setup.task, self._ranks, self._learners.models.backends
+        task, ranks, strategies = self._setup.task, self._ranks, self._learners.models.strategies
         # `outputs` may call a sharded model more often on one process than on another, as generating does. So each
         # gathers the whole weights, or else all of them keep in step by taking every batch.
-        alone = task.outputs is not None and ranks.everywhere(all(backend.runs_alone() for backend in backends))
+        alone = task.outputs is not None and ranks.everywhere(all(strategy.runs_alone() for strategy in strategies))
         shared = alone or task.outputs is None
         scores: dict[str, float] = {}
-        modules = [backend.prepared for backend in backends] + [backend.model for backend in backends]
+        modules = [strategy.prepared for strategy in strategies] + [strategy.model for strategy in strategies]
         with evaluation_mode(modules, self._device), self._learners.evaluating(alone) as model:
             for name in self._setup.val:
                 found = without_gradients(partial(score, model, task, self._batches_of(name, shared), interrupted))
@@ -127,7 +127,7 @@ class Evaluator:
             if not shared:  # or rounding could let the processes decide differently
                 scores = ranks.on_main(lambda: scores)
             seed_globals(derive(self._setup.config.seed, "preview"), self._device)
-            if (preview := task.preview) and (ranks.is_main or any(backend.sharded for backend in backends)):
+            if (preview := task.preview) and (ranks.is_main or any(strategy.sharded for strategy in strategies)):
                 batches = self._batches_of(next(iter(self._setup.val)), shared)
                 return Evaluated(scores, without_gradients(lambda: preview(model, batches.first())))
             return Evaluated(scores, {})

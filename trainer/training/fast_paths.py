@@ -9,12 +9,11 @@ import torch
 
 from trainer.messages import say
 from trainer.parallel.ranks import Ranks
-from trainer.private.tensors import replaced
 from trainer.report.flops import counting_flops
+from trainer.scoped import replaced
 from trainer.speed.compiling import Compiler
 from trainer.speed.estimates import is_bound_by_launches
 from trainer.speed.graphs import GraphedLoss, has_graphs
-from trainer.task import RecipeTask
 from trainer.training.learners import Learners
 from trainer.training.setup import Setup
 from trainer.training.sums import checked
@@ -30,8 +29,7 @@ _FEW_ROWS = 2
 class FastPaths:
     def __init__(self, setup: Setup, learners: Learners, compiler: Compiler, ranks: Ranks) -> None:
         self._setup, self._learners, self.compiler, self._ranks = setup, learners, compiler, ranks
-        self._accelerator, self._is_recipe = learners.models.accelerator, isinstance(setup.task, RecipeTask)
-        self._traits = setup.traits
+        self._accelerator, self._hints = learners.models.accelerator, setup.hints
         self._taken = ExitStack()
         self.chosen: dict[str, bool] = {}
         """For each path that was considered, whether the run takes it."""
@@ -47,33 +45,41 @@ class FastPaths:
         self.chosen = {name: False for name in offered if not earlier.get(name, takes_new_ones or name == COMPILING)}
         if not (paths := {name: path for name, path in offered.items() if name not in self.chosen}):
             return
-        batches: list[tuple[Any, int]] = []
-        plain = _attempt(lambda: self._plain_pass(trial, batches)) if trial else None
+        batches = self._batches_of(trial) if trial else []
+        plain = _attempt(lambda: self._plain_pass(trial, *batches[0])) if trial and batches else None
         has_twin = self._ranks.everywhere(isinstance(plain, Outcome))
-        # A user's loop may call the loss in another way than ours. A recipe's plain pass may have lacked memory.
-        can_try = has_twin or self._ranks.everywhere(self._is_recipe and bool(batches))
+        # A pure loss may have lacked memory for the plain pass. Any other may be meant to be called otherwise.
+        can_run = has_twin or self._ranks.everywhere(self._hints.has_pure_loss and bool(batches))
         for name, path in paths.items():
-            if trial and can_try and (has_twin or name in earlier or name == COMPILING):
+            needs_a_twin = name != COMPILING and name not in earlier
+            if trial and can_run and (has_twin or not needs_a_twin):
                 twin = plain if has_twin and name not in earlier else None
                 self.chosen[name] = self._tried(name, path, trial, batches, twin)
-            elif name == COMPILING:
+                continue
+            self.chosen[name] = name == COMPILING
+            if name == COMPILING:
                 self._taken.enter_context(path())
-                self.chosen[name] = True
-            else:
-                self.chosen[name] = False
-                if can_try:
-                    say(f"this run goes without {name}: the plain pass to compare it with has failed")
+            elif can_run:
+                say(f"this run goes without {name}: the plain pass to compare it with has failed")
 
-    def _plain_pass(self, trial: Trial, batches: list[tuple[Any, int]]) -> Outcome:
-        """It fills `batches`. Where no graph needs the real size, a few rows keep the plain way's memory low."""
-        config, size = self._setup.config, self._setup.config.micro_batch_size or 1
-        if self._traits.shapes_vary and not config.compile:
-            batches += trial.batches(min(size, _FEW_ROWS), 1)
-            return trial.run(*batches[0])
-        batches += trial.batches(size, _WARM_UP_BATCHES if config.compile and not self._is_recipe else 1)
+    def _batches_of(self, trial: Trial) -> list[tuple[Any, int]]:
+        """Empty if they cannot be loaded, which the first step then explains."""
+        config, hints = self._setup.config, self._hints
+        size = min(config.micro_batch_size or 1, _FEW_ROWS) if self._takes_few_rows else config.micro_batch_size or 1
+        found = _attempt(
+            lambda: trial.batches(size, _WARM_UP_BATCHES if config.compile and not hints.has_pure_loss else 1)
+        )
+        return found if isinstance(found, list) else []
+
+    @property
+    def _takes_few_rows(self) -> bool:
+        """Where no graph needs the real size, that keeps the plain way's memory low."""
+        return self._hints.shapes_vary and not self._setup.config.compile
+
+    def _plain_pass(self, trial: Trial, batch: Any, count: int) -> Outcome:
         with counting_flops(self._setup.task.model) as counts:
-            outcome = trial.run(*batches[0])
-        self.flops = sum(counts) / max(batches[0][1], 1) or None
+            outcome = trial.run(batch, count)
+        self.flops = None if self._takes_few_rows else sum(counts) / max(count, 1) or None
         return outcome
 
     def _tried(self, name: str, path: Path, trial: Trial, batches: list[Any], plain: Outcome | None) -> bool:
@@ -100,23 +106,25 @@ class FastPaths:
 
     def _offered(self) -> dict[str, Path]:
         task, config, accelerator = self._setup.task, self._setup.config, self._accelerator
-        paths = dict(self._traits.fast_paths) | ({COMPILING: self._compiled} if config.compile else {})
+        paths = dict(self._hints.fast_paths) | ({COMPILING: self._compiled} if config.compile else {})
         # A graph would leave out the hooks of a wrapper, and the generator's state that recomputing reads.
-        is_plain = self._learners.models.strategy == "single" and not config.activation_checkpointing
-        can_replay = has_graphs(accelerator.device) and not self._traits.shapes_vary and not config.same_bits
-        if isinstance(task, RecipeTask) and is_plain and can_replay and is_bound_by_launches(task, config):
+        is_plain = self._learners.models.strategy_name == "single" and not config.activation_checkpointing
+        can_replay = has_graphs(accelerator.device) and not self._hints.shapes_vary and not config.same_bits
+        if self._hints.has_pure_loss and is_plain and can_replay and is_bound_by_launches(task, config):
             paths[GRAPHS] = self._graphed
         return paths
 
     @contextmanager
     def _compiled(self) -> Iterator[None]:
-        task, models, shapes_vary = self._setup.task, self._learners.models, self._traits.shapes_vary
+        task, models, shapes_vary = self._setup.task, self._learners.models, self._hints.shapes_vary
         # A graph of a whole sharded model would trace the hooks that gather its weights.
         by_blocks = (
-            models.first.sharded or shapes_vary or self.compiler.is_better_by_blocks(task.model, self._is_recipe)
+            models.first.sharded
+            or shapes_vary
+            or self.compiler.is_better_by_blocks(task.model, self._hints.suits_compiling)
         )
         with ExitStack() as stack:
-            stack.enter_context(self.compiler.compiled([b.model for b in models.backends], by_blocks, shapes_vary))
+            stack.enter_context(self.compiler.compiled([b.model for b in models.strategies], by_blocks, shapes_vary))
             if not by_blocks:
                 stack.enter_context(replaced(task, "loss", checked(self.compiler.loss(self._setup.loss))))
             yield

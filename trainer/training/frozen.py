@@ -7,7 +7,7 @@ from trainer.data.fingerprint import digest
 from trainer.errors import InputError
 from trainer.lazy.deferred import real
 from trainer.parallel.models import Models
-from trainer.parallel.strategy import Backend
+from trainer.parallel.strategy import Strategy
 from trainer.task import Task
 
 
@@ -29,10 +29,10 @@ def fingerprint(module: nn.Module) -> str:
     return digest(tensor.to_dense().contiguous().reshape(-1).view(torch.uint8) for tensor in tensors)
 
 
-def norms(backend: Backend) -> torch.Tensor:
+def norms(strategy: Strategy) -> torch.Tensor:
     """Of this process's part of each tensor: a sign of change that costs one pass on the device."""
-    tensors = [piece.data for piece in backend.weights().values() if piece.data.is_floating_point()]
-    device = backend.accelerator.device  # offloaded weights are not where their buffers are
+    tensors = [piece.data for piece in strategy.weights().values() if piece.data.is_floating_point()]
+    device = strategy.accelerator.device  # offloaded weights are not where their buffers are
     found = [torch.linalg.vector_norm(tensor).float().to(device) for tensor in tensors]
     return torch.stack(found).nan_to_num().cpu() if found else torch.empty(0)
 
@@ -43,16 +43,16 @@ class FrozenModels:
         for name, module in task.frozen.items():
             if models.first.sharded and not seen.isdisjoint(module.parameters()):
                 raise InputError(
-                    f"the frozen {name} shares weights with another model, and {models.strategy} cannot shard them "
-                    "twice. Give it a copy.deepcopy"
+                    f"the frozen {name} shares weights with another model, and {models.strategy_name} cannot shard "
+                    "them twice. Give it a copy.deepcopy"
                 )
             seen.update(module.parameters())
-        self.backends = {name: models.place_frozen(module) for name, module in task.frozen.items()}
-        self._norms = {name: norms(backend) for name, backend in self.backends.items()}
+        self.strategies = {name: models.place_frozen(module) for name, module in task.frozen.items()}
+        self._norms = {name: norms(strategy) for name, strategy in self.strategies.items()}
 
     def refuse_changes(self) -> None:
-        for name, backend in self.backends.items():
-            if not torch.equal(norms(backend), self._norms[name]):
+        for name, strategy in self.strategies.items():
+            if not torch.equal(norms(strategy), self._norms[name]):
                 raise InputError(
                     f"the frozen {name} has changed during the run, and a resume would lose that. Leave it in eval "
                     f"mode and as it is, or else prepare it in the loop and name it in run.restore, as in {name}={name}"

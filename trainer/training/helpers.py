@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.task import RecipeTask, Task
+from trainer.task import Task
 
 _DEEPEST, _LONGEST = 7, 100
 _STANDARD_LIBRARY, _INSTALLED = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
@@ -18,7 +18,7 @@ _STANDARD_LIBRARY, _INSTALLED = sysconfig.get_path("stdlib"), sysconfig.get_path
 
 def helpers_of(task: Task) -> list[nn.Module]:
     """Those that the functions which get a batch are, close over, name as globals, or hold as attributes."""
-    if isinstance(task, RecipeTask):
+    if task._hints.has_pure_loss:
         return []
     found: list[nn.Module] = []
     seen: set[int] = set()

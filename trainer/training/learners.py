@@ -1,52 +1,49 @@
 """All that a run trains: it sorts what `run.restore` is given into learners, optimizers and other objects."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.checkpoint import tree
+from trainer.checkpoint.named_state import NamedState, saved_state
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config
 from trainer.devices import hub_kernels
-from trainer.errors import InputError
+from trainer.errors import InputError, listing
 from trainer.lazy import deferred, deferred_models
-from trainer.messages import listing
 from trainer.parallel.buffers import held_still
-from trainer.parallel.deepspeed import ONE_OPTIMIZER
-from trainer.parallel.models import Models, plain_optimizer
+from trainer.parallel.deepspeed_plugin import ONE_OPTIMIZER
+from trainer.parallel.models import Models
+from trainer.parallel.optimizer import PreparedOptimizer, follow_replacements, plain_optimizer
 from trainer.parallel.ranks import Ranks
-from trainer.parallel.strategy import follow_replacements
-from trainer.private.tensors import replaced
+from trainer.private.accelerator import is_prepared
+from trainer.private.modules import module_holding
 from trainer.task import Task
 from trainer.training.frozen import FrozenModels
 from trainer.training.helpers import helpers_of, place_helpers
 from trainer.training.learner import Learner
 from trainer.training.optim import take_up
-from trainer.training.optimizer_state import OptimizerState, warn_of_unsaved
-from trainer.training.schedulers import saved_state
+from trainer.training.trained_optimizer import TrainedOptimizer, warn_of_unsaved
 
 
 class Learners:
     """Made before `accelerator.prepare`, and filled by `attach`."""
 
-    def __init__(self, accelerator: Accelerator, task: Task, config: Config, ranks: Ranks) -> None:
-        self._task, self._config = task, config
+    def __init__(self, models: Models, task: Task, config: Config) -> None:
+        self.models, self._task, self._config = models, task, config
+        self.frozen = FrozenModels(task, models)
         self.all: list[Learner] = []
-        self.optimizers: list[OptimizerState] = []
+        self.optimizers: list[TrainedOptimizer] = []
         self.extras: dict[str, Any] = {}
         """The other objects with a state_dict, which are saved as the main process has them."""
-        self.models_by_name: set[str] = set()
-        with ExitStack() as stack:
-            self.models = stack.enter_context(closing(Models(accelerator, task.model, config, ranks)))
-            self.frozen = FrozenModels(task, self.models)
-            self._patches = stack.pop_all()
 
     def close(self) -> None:
-        self._patches.close()
+        for state in self.optimizers:
+            if isinstance(state.given, PreparedOptimizer):
+                state.given.on_new_group = None
         for learner in self.all:
             learner.optimizers.clear()  # a cycle would keep their state on the device until Python collects it
 
@@ -74,67 +71,70 @@ class Learners:
         for plain in saved:
             follow_replacements(plain)
         self.models.attach_first(model)
-        placed = [backend.model for backend in self.models.backends]
+        placed = [strategy.model for strategy in self.models.strategies]
         place_helpers(helpers, placed, self.models.accelerator.device)
         hub_kernels.choose_for_the_device(placed)
         self.all.append(Learner("", self.models.first, self._task.save_frozen))
         for name, thing in named.items():
-            if isinstance(thing, nn.Module) and (backend := self._backend_for(name, thing, saved)):
-                self.all.append(Learner(name, backend))
-                self.models_by_name.add(name)
+            if isinstance(thing, nn.Module) and (strategy := self._strategy_for(name, thing, saved)):
+                self.all.append(Learner(name, strategy))
             elif name not in optimizers:
                 self.extras[name] = thing
         for name, given in optimizers.items():
             self._gather_the_rest_of(name or "optimizer", plain_optimizer(given))
         for label, given in [*optimizers.items(), *((None, given) for given in unsaved)]:
-            self.optimizers.append(state := OptimizerState(label, given, self.all, self._config))
-            self._patches.enter_context(replaced(given, "add_param_group", state.add_param_group))
-            self._patches.enter_context(replaced(state.plain, "add_param_group", state.add_param_group))
+            self.optimizers.append(state := TrainedOptimizer(label, given, self.all, self._config.lr))
+            if isinstance(given, PreparedOptimizer):
+                given.on_new_group = state.add_group
         for given in unsaved:
             warn_of_unsaved(given)
         self._refuse_copies()
         self.models.start([state.given for state in self.optimizers], shares_scale=not self.guard_affects_one_optimizer)
 
-    def _backend_for(self, name: str, module: nn.Module, optimizers: list[Any]) -> Any:
+    def _strategy_for(self, name: str, module: nn.Module, optimizers: list[Any]) -> Any:
         """None for a module that is neither prepared nor trained, or that is part of a model which has one."""
-        if backend := self.models.backend_of(module):
-            if backend in self.frozen.backends.values():
+        if strategy := self.models.strategy_for(module):
+            if strategy in self.frozen.strategies.values():
                 raise InputError(f"{name} is given to run.restore and is frozen, so never saved. Choose one of the two")
-            return None if any(learner.backend is backend for learner in self.all) else backend
+            return None if any(learner.strategy is strategy for learner in self.all) else strategy
         own = set(module.parameters()) - self._parameters()
         trained = any(not own.isdisjoint(group["params"]) for o in optimizers for group in o.param_groups)
-        prepared = own and getattr(module, "_is_accelerate_prepared", False)
-        return self.models.take_as_it_is(module) if trained or prepared else None
+        prepared = own and is_prepared(module)
+        return self.models.add_unprepared(module) if trained or prepared else None
 
     def _parameters(self) -> set[Tensor]:
-        return {parameter for learner in self.all for parameter in learner.backend.parameters.values()}
+        return {parameter for learner in self.all for parameter in learner.strategy.parameters.values()}
 
     def _gather_the_rest_of(self, name: str, optimizer: Any) -> None:
         """What an optimizer trains is saved with it, even if no named model holds it."""
-        for number, backend in enumerate(self.models.backends):
-            if backend.is_trained_by(optimizer) and all(learner.backend is not backend for learner in self.all):
-                self.all.append(Learner(f"{name}.model{number}", backend))
+        for number, strategy in enumerate(self.models.strategies):
+            if strategy.is_trained_by(optimizer) and all(learner.strategy is not strategy for learner in self.all):
+                self.all.append(Learner(f"{name}.model{number}", strategy, is_exported=False))
         if any(
-            not learner.backend.keeps_gradients and learner.backend.is_trained_by(optimizer) for learner in self.all
+            not learner.strategy.keeps_gradients and learner.strategy.is_trained_by(optimizer) for learner in self.all
         ):
             if optimizer not in map(plain_optimizer, self.models.optimizers):
                 raise InputError(ONE_OPTIMIZER)
             return
-        known, holder = self._parameters(), nn.Module()
+        known = self._parameters()
         loose = [
             parameter for group in optimizer.param_groups for parameter in group["params"] if parameter not in known
         ]
         if loose:
-            holder._parameters.update({str(number): parameter for number, parameter in enumerate(loose)})
-            self.all.append(Learner(f"{name}.parameters", self.models.take_as_it_is(holder)))
+            holder = self.models.add_unprepared(module_holding(loose))
+            self.all.append(Learner(f"{name}.parameters", holder, is_exported=False))
 
     def _refuse_copies(self) -> None:
         for name, extra in self.extras.items():
             tree.encode(saved_state(extra), name, tensors := dict[str, Tensor]())
-            self.first.backend.refuse_a_copy(name, [tuple(tensor.shape) for tensor in tensors.values()])
+            self.first.strategy.refuse_a_copy(name, [tuple(tensor.shape) for tensor in tensors.values()])
         for learner in self.all[1:]:
             if not learner.optimizers:
-                self.first.backend.refuse_a_copy(learner.name, list(learner.backend.shapes.values()))
+                self.first.strategy.refuse_a_copy(learner.name, list(learner.strategy.shapes.values()))
+
+    def named_state(self, ranks: Ranks, parts: dict[str, Any]) -> NamedState:
+        saved = [optimizer for optimizer in self.optimizers if optimizer.is_saved]
+        return NamedState(ranks, self.models.accelerator.device, self.all, saved, self.extras, parts)
 
     def start_averages(self, checkpoint: Checkpoint | None) -> None:
         for learner in self.all if self._config.ema else ():
@@ -143,9 +143,11 @@ class Learners:
 
     def take_up_unfrozen(self) -> None:
         """A parameter that the loop has just unfrozen joins the launch's exchange, the checkpoints and an optimizer."""
+        for state in self.optimizers:
+            state.check_new_groups()
         for learner in self.all:
             if names := learner.take_up_unfrozen():
-                parameters = {name: p for name, p in learner.backend.parameters.items() if name in names}
+                parameters = {name: p for name, p in learner.strategy.parameters.items() if name in names}
                 idle = {n: p for n, p in parameters.items() if not any(o.holds(p) for o in self.optimizers)}
                 if idle and not any(take_up(state.plain, idle) for state in learner.optimizers):
                     raise InputError(
@@ -156,12 +158,12 @@ class Learners:
     def begin_step(self) -> None:
         self.take_up_unfrozen()
         for learner in self.all:
-            learner.backend.buffers.remember()
+            learner.strategy.buffers.remember()
 
     def begin_micro_batch(self, index: int) -> None:
         self.take_up_unfrozen()
         for learner in self.all:
-            learner.backend.buffers.begin_micro_batch(index)
+            learner.strategy.buffers.begin_micro_batch(index)
 
     def end_step(self, step: int) -> None:
         self.models.end_step()
@@ -171,15 +173,15 @@ class Learners:
                 learner.average.update(step)
 
     def release(self) -> None:
-        for backend in self.models.backends:
-            backend.release()
+        for strategy in self.models.strategies:
+            strategy.release()
 
     @contextmanager
     def evaluating(self, alone: bool) -> Iterator[nn.Module]:
         """Every model has its averaged weights. This gives the first."""
         with ExitStack() as stack:
             first, *_ = [stack.enter_context(learner.evaluating(alone)) for learner in self.all]
-            for backend in self.frozen.backends.values():
-                stack.enter_context(backend.evaluating(alone))
-            stack.enter_context(held_still([learner.backend.model for learner in self.all]))
+            for strategy in self.frozen.strategies.values():
+                stack.enter_context(strategy.evaluating(alone))
+            stack.enter_context(held_still([learner.strategy.model for learner in self.all]))
             yield first

@@ -2,59 +2,74 @@
 
 import torch
 
+from trainer.config import Config
 from trainer.messages import warn
 from trainer.parallel.ranks import Ranks
-from trainer.parallel.strategy import Backend
+from trainer.parallel.strategy import Strategy
 from trainer.training.frozen import norms
 from trainer.training.learners import Learners
-from trainer.training.schedulers import RateWatch, follow_added_groups, warn_of_schedulers
+from trainer.training.optim import learning_rate
+from trainer.training.schedulers import (
+    RateWatch,
+    follow_added_groups,
+    warn_of_prepared_schedulers,
+    warn_of_unsaved_schedulers,
+)
 from trainer.training.step_log import StepLog
 
 
 class LoopChecks:
-    def __init__(self, learners: Learners, ledger: StepLog, steps: int | None, ranks: Ranks) -> None:
-        self._learners, self._step_log, self._steps, self._ranks = learners, ledger, steps, ranks
+    def __init__(self, learners: Learners, step_log: StepLog, config: Config, ranks: Ranks) -> None:
+        self._learners, self._step_log, self._config, self._ranks = learners, step_log, config, ranks
+        self._has_looked_for_schedulers = False
         self._warned: set[str] = set()
         self._rates = RateWatch(learners.extras)
-        self._unsaved: dict[Backend, torch.Tensor] = {}
+        self._unsaved: dict[Strategy, torch.Tensor] = {}
 
     def start(self) -> None:
         learners = self._learners
-        known = [*(learner.backend for learner in learners.all), *learners.frozen.backends.values()]
-        self._unsaved = {backend: norms(backend) for backend in learners.models.backends if backend not in known}
+        known = [*(learner.strategy for learner in learners.all), *learners.frozen.strategies.values()]
+        self._unsaved = {strategy: norms(strategy) for strategy in learners.models.strategies if strategy not in known}
         follow_added_groups(learners.extras.values())
 
-    def before_the_step(self) -> None:
+    def before_the_step(self, step: int) -> None:
+        if not self._has_looked_for_schedulers and not self._follows_the_schedule(step):
+            self._has_looked_for_schedulers = True  # once, since it searches all objects
+            optimizers = [held for state in self._learners.optimizers for held in (state.given, state.plain)]
+            warn_of_unsaved_schedulers(optimizers, self._learners.extras)
         if self._learners.extras:
             follow_added_groups(self._learners.extras.values())
             self._rates.before_the_step()
 
-    def after_the_first_step(self, shipped_loop: bool) -> None:
-        self._look_at_the_models()
-        if not shipped_loop:
-            optimizers = [held for state in self._learners.optimizers for held in (state.given, state.plain)]
-            warn_of_schedulers(optimizers, self._learners.extras, self._ranks.size)
+    def _follows_the_schedule(self, step: int) -> bool:
+        rate = learning_rate(step, self._config)
+        groups = (group for state in self._learners.optimizers for group in state.given.param_groups)
+        return all(isinstance(g["lr"], float) and g["lr"] == rate * g.get("lr_scale", 1) for g in groups)
+
+    def after_the_first_step(self) -> None:
+        self._check_the_models()
+        warn_of_prepared_schedulers(self._learners.extras, self._ranks.size)
 
     def before_a_checkpoint(self, step: int) -> None:
-        self._step_log.settle()
-        if step == self._steps:
+        self._step_log.flush_pending_steps()
+        if step == self._config.steps:
             self._step_log.refuse_if_nothing_was_learnt(step)
-        self._look_at_the_models()
+        self._check_the_models()
 
-    def _look_at_the_models(self) -> None:
+    def _check_the_models(self) -> None:
         """It waits for the device, so it is done after the first step and for each checkpoint only."""
         self._learners.frozen.refuse_changes()
-        for backend, before in list(self._unsaved.items()):
-            if not torch.equal(norms(backend), before):
-                del self._unsaved[backend]
-                kind = type(backend.model).__name__
+        for strategy, before in list(self._unsaved.items()):
+            if not torch.equal(norms(strategy), before):
+                del self._unsaved[strategy]
+                kind = type(strategy.model).__name__
                 warn(f"a resume would lose the loop's changes to its {kind}. Name it in run.restore")
         for learner in self._learners.all:
-            self._ranks.each(learner.backend.refuse_outside_changes)
+            self._ranks.each(learner.strategy.refuse_outside_changes)
         for learner in self._learners.all if self._ranks.size > 1 else ():
-            if learner.backend.sharded or learner.name in self._warned:
+            if learner.strategy.sharded or learner.name in self._warned:
                 continue
-            own = norms(learner.backend)
+            own = norms(learner.strategy)
             first = torch.tensor(self._ranks.on_main(own.tolist))
             if not self._ranks.everywhere(own.shape == first.shape and torch.allclose(own, first, rtol=1e-6)):
                 self._warned.add(learner.name)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.parallel.piece import Piece
+from trainer.private.tensors import foreach_copy_, foreach_sub_
 
 _MOMENTUM = 0.85
 _STEP_SIZE = 0.2
@@ -37,6 +38,7 @@ class _Matrix(NamedTuple):
 class FastMuon(Optimizer):
     found_inf: Tensor | None = None
     """As on a fused optimizer: if it is above 0, the step changes nothing."""
+    obeys_found_inf = True
 
     def __init__(
         self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, dtype: torch.dtype = torch.float32
@@ -80,14 +82,14 @@ class FastMuon(Optimizer):
         if self.found_inf is not None:
             gradient, rate = momentum.where(self.found_inf > 0, gradient), rate * (self.found_inf == 0)
         momentum.lerp_(gradient, 1 - _MOMENTUM)
-        torch._foreach_copy_([piece.data for piece in momenta], _split(momentum, momenta))
+        foreach_copy_([piece.data for piece in momenta], _split(momentum, momenta))
         direction = gradient.lerp_(momentum, _MOMENTUM)
         if weights[0].start is None:
             step = balanced(direction.view(len(weights), weights[0].shape[0], -1), self._dtype).reshape(-1)
         else:
             step = _balanced_in_shards(direction, weights, holders, self._dtype)
         step.add_(_joined(weights), alpha=weight_decay).mul_(rate)
-        torch._foreach_sub_([piece.data for piece in weights], _split(step, weights))
+        foreach_sub_([piece.data for piece in weights], _split(step, weights))
 
 
 def _joined(pieces: Iterable[Piece]) -> Tensor:
@@ -114,7 +116,7 @@ def _balanced_in_shards(direction: Tensor, pieces: tuple[Piece, ...], holders: A
 
     for owner, share in enumerate(shares):
         wholes, places = room(share)
-        torch._foreach_copy_(places, [part.reshape(-1).to(device) for part in parts[share]])
+        foreach_copy_(places, [part.reshape(-1).to(device) for part in parts[share]])
         dist.reduce(wholes, group=holders, group_dst=owner)
         own = wholes if owner == own_share else own
     if own is not None:

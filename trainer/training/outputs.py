@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from safetensors.torch import load, save
 from torch import Tensor
 
 from trainer.checkpoint import tree
 from trainer.errors import InputError
 from trainer.parallel.ranks import Ranks
-from trainer.private.tensors import as_if_alone
+from trainer.scoped import replaced
 
 _JSON = "json"
 _BLOCK_BYTES = 8 << 20
@@ -43,7 +44,8 @@ class Outputs:
     def score(self, metrics: Callable[[dict[str, Any]], Any]) -> dict[str, float]:
         def on_main() -> dict[str, float]:
             joined = {name: c.joined() if isinstance(c, _Tensors) else c for name, c in self._columns.items()}
-            with as_if_alone():
+            # A torchmetrics object would wait in `compute` for the other processes, which do not run the metrics.
+            with replaced(dist, "is_initialized", lambda: False):
                 return _numbers(metrics(joined))
 
         return self._ranks.on_main(on_main)

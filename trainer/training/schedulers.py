@@ -2,31 +2,23 @@
 
 import gc
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainer.checkpoint.named_state import is_scheduler
 from trainer.errors import InputError
 from trainer.messages import warn
-
-
-def is_scheduler(thing: Any) -> bool:
-    return isinstance(thing, LRScheduler | AcceleratedScheduler)
-
-
-def saved_state(holder: Any) -> Any:
-    state = holder.state_dict()
-    if is_scheduler(holder):  # its functions are code, which the loop brings again
-        return {name: value for name, value in state.items() if not callable(value)}
-    return state
+from trainer.private.optimizers import inner_schedulers
 
 
 def follow_added_groups(extras: Iterable[Any]) -> None:
     """torch's schedulers know only the groups that they were made with. A later one follows the first, at its ratio."""
     for scheduler in (getattr(extra, "scheduler", extra) for extra in extras if is_scheduler(extra)):
-        follow_added_groups(getattr(scheduler, "_schedulers", ()))
+        follow_added_groups(inner_schedulers(scheduler))
         first, *later = scheduler.optimizer.param_groups
         for number, group in enumerate(later, 1):
             ratio = group.get("lr_scale", 1) / (first.get("lr_scale") or 1)
@@ -48,12 +40,15 @@ def refuse_changed_rate(extras: dict[str, Any], changed_flags: set[str]) -> None
             warn(f"{name} resumes with the length that it saved, whatever --steps is now")
 
 
-def warn_of_schedulers(optimizers: list[Any], extras: dict[str, Any], processes: int) -> None:
+def warn_of_prepared_schedulers(extras: dict[str, Any], processes: int) -> None:
     for name, extra in extras.items():
         if isinstance(extra, AcceleratedScheduler) and extra.step_with_optimizer and processes > 1:
             warn(
                 f"{name} was prepared, so it takes {processes} steps for one and follows the launch. Do not prepare it"
             )
+
+
+def warn_of_unsaved_schedulers(optimizers: list[Any], extras: dict[str, Any]) -> None:
     # Not every scheduler leaves a mark on its optimizer, but each holds it.
     holders = gc.get_referrers(*optimizers)
     attributes = [holder for holder in holders if type(holder) is dict and "optimizer" in holder]
@@ -83,7 +78,9 @@ class RateWatch:
 
     def before_the_step(self) -> None:
         for name, scheduler in self._extras.items():
-            rates = getattr(scheduler, "_last_lr", None) if isinstance(scheduler, LRScheduler) else None
+            rates: Any = None
+            with suppress(AttributeError):  # it is no scheduler, or has not set a rate yet
+                rates = scheduler.get_last_lr() if isinstance(scheduler, LRScheduler) else None
             if rates is None or isinstance(rates[0], Tensor) or (last := self._last.setdefault(name, rates)) is None:
                 continue
             self._last[name] = list(rates)

@@ -12,18 +12,17 @@ from trainer.checkpoint.adapter import with_adapter_files
 from trainer.config import Config
 from trainer.data.examples import make_examples
 from trainer.data.indexed import Rows
-from trainer.data.opening import Data, Single, fingerprints, open_data
+from trainer.data.opening import Data, Single, StreamReader, fingerprints, open_data
 from trainer.data.orders import training_jobs
 from trainer.data.placement import to_device
 from trainer.devices import hub_kernels
 from trainer.devices.device import default_device
-from trainer.errors import InputError
+from trainer.errors import InputError, listing
 from trainer.lazy.deferred_models import refuse_meta
-from trainer.messages import listing
 from trainer.parallel.buffers import held_still
 from trainer.seeding import derive, seed_globals
 from trainer.speed.estimates import compiles_by_default
-from trainer.task import Build, Earlier, RecipeTask, StepTraits, Task
+from trainer.task import Build, Earlier, Hints, Task
 from trainer.training.frozen import check_frozen, freeze
 from trainer.training.helpers import helpers_of
 from trainer.training.sums import checked
@@ -40,8 +39,8 @@ class Setup:
     """As the task came with it."""
 
     @property
-    def traits(self) -> StepTraits:
-        return self.task.step if isinstance(self.task, RecipeTask) else StepTraits()
+    def hints(self) -> Hints:
+        return self.task._hints
 
     def fingerprints(self) -> dict[str, Any]:
         return fingerprints(self.train, self.val)
@@ -53,16 +52,15 @@ def set_up(
     earlier: Earlier | None,
     accumulation: int = 1,
     processes: int = 1,
-    release_1_order: bool = False,
+    as_stream: StreamReader = None,
 ) -> Setup:
     seed_globals(derive(config.seed, "build"), default_device())  # a `build` may make its weights on the device
     config = replace(config)  # a user's `build` may fill in settings
     with hub_kernels.unless_asked_for():
-        task = build if isinstance(build, Task) else build(config, earlier) if config._recipe else build(config)
-    if isinstance(task, RecipeTask):
-        config = task.config
+        task = build if isinstance(build, Task) else config._build_with(build, earlier)
     if not isinstance(task, Task):
         raise InputError(f"build returned a {type(task).__name__}. Let it return a trainer.Task")
+    config = task._hints.config or config
     if not isinstance(task.model, nn.Module):
         raise InputError(f"the task's model is a {type(task.model).__name__}. Give it an nn.Module")
     check_frozen(task)
@@ -71,13 +69,13 @@ def set_up(
     hub_kernels.drop_unless_asked_for([task.model, *task.frozen.values(), *helpers_of(task)])
     if not task.model.training:  # as from_pretrained leaves it
         task.model.train()
-    train, val = open_data(task, release_1_order)
+    train, val = open_data(task, as_stream)
     _refuse_unusable_evaluation(task, config, list(val))
     resolved = config._resolved(accumulation, processes, len(train) if isinstance(train, Rows) else None)
     if resolved.compile is None:
         resolved.compile = compiles_by_default(task, resolved)
-    if resolved.compile and isinstance(task, RecipeTask):
-        task = replace(task, collate=task.step.collate_of_one_shape or task.collate)
+    if resolved.compile:
+        task = replace(task, collate=task._hints.collate_of_one_shape or task.collate)
     freeze(task)
     _materialise(task, train, resolved)
     assets = with_adapter_files(task.model, task.assets)

@@ -1,4 +1,4 @@
-"""The account of the steps: sums since the last log point, and the steps that were skipped."""
+"""Sums since the last log point, and the steps that were skipped."""
 
 import math
 from collections import Counter
@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.errors import TrainerError
-from trainer.messages import listing, warn
+from trainer.errors import TrainerError, listing
+from trainer.messages import warn
 from trainer.parallel.ranks import Ranks
 from trainer.training.sums import Sums, Totals
 
@@ -41,7 +41,7 @@ class Entry:
 
 
 @dataclass
-class _Account:
+class _State:
     sums: dict[str, float] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)
@@ -54,25 +54,25 @@ class StepLog:
     def __init__(self, max_bad_steps: int, ranks: Ranks) -> None:
         self._max_bad_steps, self._ranks = max_bad_steps, ranks
         self._pending: list[Entry] = []
-        self._account = _Account()
+        self._state = _State()
         self._loss_scale = 0.0
 
     def add(self, entry: Entry) -> None:
         self._pending.append(entry)
         if entry.known_to_be_bad or len(self._pending) == _MOST_PENDING:
-            self.settle()
+            self.flush_pending_steps()
 
-    def settle(self) -> None:
+    def flush_pending_steps(self) -> None:
         """Read the pending steps. On a GPU this waits for them, so it is done only to log, evaluate or save."""
         pending, self._pending = self._pending, []
         if not pending:
             return
         own = [[verdict.sums.read() for verdict in entry.verdicts] for entry in pending]
         for entry, *of_each_process in zip(pending, *self._ranks.gather(own), strict=True):
-            self._book(entry, [Totals.of_processes(parts) for parts in zip(*of_each_process, strict=True)])
+            self._record(entry, [Totals.of_processes(parts) for parts in zip(*of_each_process, strict=True)])
 
-    def _book(self, entry: Entry, totals: list[Totals]) -> None:
-        self._loss_scale, account = float(entry.loss_scale), self._account
+    def _record(self, entry: Entry, totals: list[Totals]) -> None:
+        self._loss_scale, state = float(entry.loss_scale), self._state
         # Where each guard has batches of its own, as a critic that trains more often does, so has its divisor.
         has_turns = sum(verdict.count is not None for verdict in entry.verdicts) > 1
         kept: list[Totals] = []
@@ -98,33 +98,33 @@ class StepLog:
             by = f" by {listing([name or 'the first optimizer' for name in flaws])}" if partly else ""
             self._skip(entry.step, by, next(iter(flaws.values())))
         elif overflowed:
-            self._tally("overflow_steps")
+            self._count("overflow_steps")
         else:
-            account.bad_streak = []
-        if entry.count == 0 and self._tally("empty_steps") == 1:
+            state.bad_streak = []
+        if entry.count == 0 and self._count("empty_steps") == 1:
             warn(f"the batch of step {entry.step} has no targets; train/empty_steps counts such steps")
-        so_far = Totals.of([vars(account), vars(Totals.of(map(vars, kept)).counted(entry.count))])
-        account.sums, account.counts = so_far.sums, so_far.counts
+        summed = Totals.of([vars(state), vars(Totals.of(map(vars, kept)).counted(entry.count))])
+        state.sums, state.counts = summed.sums, summed.counts
 
-    def _tally(self, name: str) -> int:
-        self._account.totals[name] = self._account.totals.get(name, 0) + 1
-        return self._account.totals[name]
+    def _count(self, name: str) -> int:
+        self._state.totals[name] = self._state.totals.get(name, 0) + 1
+        return self._state.totals[name]
 
     def _skip(self, step: int, by: str, what: str) -> None:
-        streak = self._account.bad_streak
+        streak = self._state.bad_streak
         streak.append(step)
-        if (skipped := self._tally("skipped_steps")) <= 10:
+        if (skipped := self._count("skipped_steps")) <= 10:
             further = "; further ones are counted" if skipped == 10 else ""
             warn(f"step {step} was skipped{by}: its {what} is not finite{further}")
         if len(streak) >= self._max_bad_steps:
             raise self._failure()
 
     def refuse_if_nothing_was_learnt(self, step: int) -> None:
-        if len(self._account.bad_streak) == step:
+        if len(self._state.bad_streak) == step:
             raise self._failure()
 
     def _failure(self) -> TrainerError:
-        streak = self._account.bad_streak
+        streak = self._state.bad_streak
         # Skipped steps change no weight, so a checkpoint from just before them would fail again at any rate.
         remedy = (
             f"the run needs a lower --lr. If the newest checkpoint is older than step {streak[0] - 1}, resume with "
@@ -139,20 +139,20 @@ class StepLog:
 
     def take(self) -> dict[str, float]:
         """Means since the last call, and totals since the run began."""
-        account = self._account
-        means = Totals(account.sums, account.counts).means()
+        state = self._state
+        means = Totals(state.sums, state.counts).means()
         names = sorted(means, key=lambda name: (name != "loss", name.endswith("grad_norm"), name))
         figures = {name: means[name] for name in names}
         if self._loss_scale:
             figures["loss_scale"] = self._loss_scale
-        self._account = _Account(totals=account.totals, bad_streak=account.bad_streak)
-        return {f"train/{name}": value for name, value in (figures | account.totals).items()}
+        self._state = _State(totals=state.totals, bad_streak=state.bad_streak)
+        return {f"train/{name}": value for name, value in (figures | state.totals).items()}
 
     def totals(self) -> Counter[str]:
-        return Counter(self._account.totals)
+        return Counter(self._state.totals)
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self._account)
+        return asdict(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._account = _Account(**state)
+        self._state = _State(**state)

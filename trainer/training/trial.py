@@ -17,8 +17,8 @@ from trainer.data.readers import Readers
 from trainer.messages import quiet
 from trainer.parallel.buffers import saved_buffers
 from trainer.parallel.piece import Piece
+from trainer.private.modules import buffer_slots
 from trainer.seeding import borrowed_globals, derive, global_state, seed_globals
-from trainer.task import RecipeTask
 from trainer.training.helpers import helpers_of
 from trainer.training.learners import Learners
 from trainer.training.setup import Setup
@@ -54,9 +54,9 @@ class Trial:
     """Every process takes the same batches, also on a resume. The compiler fits its kernels to the first it sees."""
 
     def __init__(self, setup: Setup, learners: Learners) -> None:
-        self._setup, self._backends = setup, learners.models.backends
+        self._setup, self._strategies = setup, learners.models.strategies
         self._accelerator, self._first = learners.models.accelerator, learners.models.first
-        self._modules = [*(backend.model for backend in self._backends), *helpers_of(setup.task)]
+        self._modules = [*(strategy.model for strategy in self._strategies), *helpers_of(setup.task)]
 
     def batches(self, size: int, count: int) -> list[tuple[Any, int]]:
         """Micro-batches on the host, with their counts. Of a stream, they are the first rows of one shard."""
@@ -79,10 +79,10 @@ class Trial:
         with ExitStack() as stack:
             stack.enter_context(borrowed_globals(device))
             stack.enter_context(_put_back(self._modules))
-            if not isinstance(task, RecipeTask) and not self._first.sharded:
+            if not task._hints.has_pure_loss and not self._first.sharded:
                 stack.enter_context(_weights_put_back(self._modules))
-            for backend in self._backends:
-                stack.enter_context(backend.trying())
+            for strategy in self._strategies:
+                stack.enter_context(strategy.trying())
             seed_globals(derive(self._setup.config.seed, "trial"), device)
             before = global_state(device)
             sums = task.loss(self._first.prepared, to_device(map_tensors(batch, _copy), device))
@@ -113,14 +113,14 @@ def _put_back(models: list[nn.Module]) -> Iterator[None]:
     """Buffers, and the attributes in which a module counts its calls or keeps a cache."""
     modules = [module for model in models for module in model.modules()]
     attributes = [dict(vars(module)) for module in modules]
-    buffers = [dict(module._buffers) for module in modules]
+    buffers = [dict(buffer_slots(module)) for module in modules]
     saved = (getattr(*place) for model in models for place in saved_buffers(model).values())
     values = [(buffer, buffer.clone()) for buffer in saved if not buffer.is_sparse]
     try:
         yield
     finally:
         for module, own, bound in zip(modules, attributes, buffers, strict=True):
-            for entries, before in ((vars(module), own), (module._buffers, bound)):
+            for entries, before in ((vars(module), own), (buffer_slots(module), bound)):
                 entries.clear()
                 entries.update(before)
         with torch.no_grad():

@@ -8,9 +8,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from trainer import __version__
+from trainer.catalog import recipe_configs
 from trainer.checkpoint.manifest import RECIPE
 from trainer.config import FREE, Config, flag, marked
-from trainer.recipes import CONFIGS
 from trainer.report.metrics import latest
 from trainer.storage import disk
 
@@ -29,7 +29,7 @@ def summary_of(step: int, record: dict[str, Any] | None, lines: list[dict[str, A
 
 def _settings_that_matter(record: dict[str, Any]) -> dict[str, Any]:
     """Those that shape the result and were changed. A script's own are left out, since one may be a secret."""
-    kind = CONFIGS.get(record["recipe"], Config)
+    kind = recipe_configs().get(record["recipe"], Config)
     free, found = marked(kind, FREE) - {*_DATA, *_PLACES, "revision", "precision"}, {}
     for setting in fields(kind):
         name, value = setting.name, record["settings"].get(setting.name)

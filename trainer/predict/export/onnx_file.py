@@ -1,7 +1,6 @@
 """A classifier or a table model as one ONNX graph, with all its arithmetic inside."""
 
 import json
-import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import TrainerError, require
-from trainer.predict.export import checks
-from trainer.recipes.finetune.classify.predictor import TextPredictor
-from trainer.recipes.pretrained import from_pretrained
-from trainer.recipes.tabular import onnx_columns
-from trainer.recipes.tabular.predictor import TabularPredictor
+from trainer.predict.export.exporter import ONNX_FILE, Exporter, OnnxInputs, prepend_nodes
+from trainer.process.host import quiet_logger
 
-NAME = "model.onnx"
 _OPSET = 20
 _LARGEST_FILE = 1 << 30
 """Larger weights go into a file beside the graph, since one ONNX file cannot pass 2 GB."""
@@ -33,45 +28,39 @@ class _Whole(nn.Module):
 
     def __init__(self, predictor: Any) -> None:
         super().__init__()
-        self.module, self._target = predictor.module.float(), None if predictor.classes else predictor.target
+        self.module, self._value = predictor.module.float(), predictor.value
 
     def forward(self, *arguments: Tensor) -> Tensor:
         output = self.module(*arguments)
-        return output[:, 0].double() * self._target.std + self._target.mean if self._target else output.softmax(1)
+        return output[:, 0].double() * self._value.std + self._value.mean if self._value else output.softmax(1)
 
 
-def write(predictor: Any, inputs: list[Any], folder: Path, dtype: str | None) -> None:
+def write(exporter: Exporter, predictor: Any, inputs: list[Any], folder: Path, dtype: str | None) -> None:
     """The predictor is used up."""
     import onnx
 
     if hasattr(predictor.model, "peft_config"):
         predictor = predictor.merged()
-    model = _traced(predictor, checks.arguments_for(predictor, inputs))
+    model = _traced(predictor, predictor.as_one_batch(inputs), exporter.onnx_inputs(predictor))
     if dtype:
         _store_in_bf16(model.graph)
-    if isinstance(predictor, TabularPredictor):
-        onnx_columns.put_in_front(model, predictor)
+    exporter.complete_onnx(model, predictor)
     if predictor.classes:
         onnx.helper.set_model_props(model, {"classes": json.dumps(predictor.classes)})
     is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_FILE
-    onnx.save(model, folder / NAME, save_as_external_data=is_large, location=f"{NAME}.data")
+    onnx.save(model, folder / ONNX_FILE, save_as_external_data=is_large, location=f"{ONNX_FILE}.data")
 
 
-def _traced(predictor: Any, arguments: tuple[Tensor, ...]) -> Any:
-    names, free = ["pixels"], {0: "batch"}
-    if isinstance(predictor, TextPredictor):
-        names, free = predictor.encoder.names, {0: "batch", 1: "tokens"}
-    elif isinstance(predictor, TabularPredictor):
-        names = list(onnx_columns.ENCODED)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+def _traced(predictor: Any, arguments: tuple[Tensor, ...], inputs: OnnxInputs) -> Any:
+    quiet_logger("torch.onnx")
     try:
         with warnings.catch_warnings(action="ignore"):  # of the exporter's own internals
             program: Any = torch.onnx.export(
                 _Whole(predictor).eval(),
                 arguments,
-                input_names=names,
+                input_names=inputs.names,
                 output_names=["probabilities" if predictor.classes else "value"],
-                dynamic_shapes=((free,) * len(arguments),),
+                dynamic_shapes=((inputs.free_sizes,) * len(arguments),),
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
@@ -96,25 +85,15 @@ def _store_in_bf16(graph: Any) -> None:
             raw = values.view(torch.int16).numpy().tobytes()
             tensor.CopyFrom(onnx.helper.make_tensor(f"{name}.bf16", onnx.TensorProto.BFLOAT16, values.shape, raw, True))
             casts.append(onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT))
-    onnx_columns.prepend(graph, casts)
+    prepend_nodes(graph, casts)
 
 
-def outputs(predictor: Any, inputs: list[Any], folder: Path) -> Tensor:
+def outputs(exporter: Exporter, predictor: Any, inputs: list[Any], folder: Path) -> Tensor:
     """In batches of other sizes than the one that was traced."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(folder / NAME, providers=["CPUExecutionProvider"])
-    feeds = (_feed(predictor, batch, folder) for batch in (inputs[:1], inputs[1:]))
+    session = onnxruntime.InferenceSession(folder / ONNX_FILE, providers=["CPUExecutionProvider"])
+    feeds = (exporter.onnx_feed(predictor, batch, folder) for batch in (inputs[:1], inputs[1:]))
     found = torch.from_numpy(np.concatenate([session.run(None, feed)[0] for feed in feeds]))
-    return found if predictor.classes else ((found - predictor.target.mean) / predictor.target.std).float()[:, None]
-
-
-def _feed(predictor: Any, inputs: list[Any], folder: Path) -> dict[str, np.ndarray]:
-    if isinstance(predictor, TabularPredictor):
-        return {onnx_columns.input_name(name): np.array([row[name] for row in inputs]) for name in inputs[0]}
-    if isinstance(predictor, TextPredictor):
-        tokenizer, columns = from_pretrained("AutoTokenizer", folder), map(list, zip(*inputs, strict=True))
-        batch = tokenizer(*columns, padding=True, truncation=True, return_tensors="np")
-        return {name: batch[name] for name in predictor.encoder.names}
-    return {"pixels": checks.arguments_for(predictor, inputs)[0].numpy()}
+    return found if predictor.classes else ((found - predictor.value.mean) / predictor.value.std).float()[:, None]

@@ -1,28 +1,29 @@
 """Chooses what to write, and lets the folder appear only once it has passed its check."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.adapter import ADAPTER_CONFIG, with_adapter_files
+from trainer.catalog import recipe_part
+from trainer.checkpoint.adapter import ADAPTER_CONFIG
 from trainer.checkpoint.export import StateDict, write_model
 from trainer.errors import InputError
 from trainer.lazy import deferred
 from trainer.lazy.stored import Stored
 from trainer.messages import say, warn
-from trainer.predict.export import checks, gpt_settings, onnx_file, stock, usage
+from trainer.predict.export import checks, onnx_file, stock, usage
 from trainer.predict.export.card import write_card
-from trainer.recipes.lm import gpt_neox
+from trainer.predict.export.exporter import Exporter, link_assets
 from trainer.storage import disk
-from trainer.storage.locations import place
+from trainer.storage.locations import location
 from trainer.training.deferred_init import deferring
 
 
@@ -37,24 +38,19 @@ class Exported:
     load_predictor: Callable[[], Any]
     """A new one on the CPU at each call."""
 
-    @property
-    def recipe(self) -> str | None:
-        return self.config and self.config._recipe
+    @cached_property
+    def exporter(self) -> Exporter | None:
+        return self.config and recipe_part(self.config._recipe, "export").exporter(self.config)
 
     @property
-    def formats(self) -> list[str]:
-        config = self.config
-        if self.recipe == "lm":
-            return ["transformers"] if config.arch == "gpt" else []
-        if self.recipe == "finetune":
-            return ["transformers", "onnx"] if config.objective == "classify" else ["transformers"]
-        if self.recipe == "image" and config.model:
-            return ["transformers", "onnx"]
-        return ["onnx"] if self.recipe else []
+    def formats(self) -> tuple[str, ...]:
+        return self.exporter.formats if self.exporter else ()
+
+    def deferring(self) -> AbstractContextManager[None]:
+        return deferring(bool(self.exporter and self.exporter.may_be_large))
 
     def deferred_predictor(self, merge: bool = False) -> Any:
-        """A language model's weights are read as they are needed, so that one of any size can be exported."""
-        with deferring(self.recipe in ("lm", "finetune")):
+        with self.deferring():
             predictor = self.load_predictor()
             return predictor.merged() if merge else predictor
 
@@ -72,13 +68,12 @@ def write_export(
     if format == "onnx":
         onnx_file.require_libraries()
     ours = _predictor_if_any(source, is_needed=merge or format is not None)
-    if format is None and source.recipe != "lm" and "transformers" in source.formats:
-        format = "transformers"  # which the run's own model/ is already
+    format = format or (source.exporter.own_format if source.exporter else None)
     try:
         folder.resolve().parent.mkdir(parents=True, exist_ok=True)
         with disk.new_folder(folder.resolve()) as scratch:
             if ours is None:
-                weights = _write(source, source.weights, partial(_copy, source.assets), scratch, dtype)
+                weights = _write(source, source.weights, partial(link_assets, source.assets), scratch, dtype)
                 check, lines = checks.same_weights(weights, scratch), usage.of_weights(scratch)
             else:
                 check, lines = _fill(source, ours, scratch, merge, format, dtype, predictor_in)
@@ -92,7 +87,7 @@ def write_export(
 
 
 def _new_folder(destination: str | os.PathLike[str]) -> Path:
-    if not isinstance(folder := place(destination), Path):
+    if not isinstance(folder := location(destination), Path):
         raise InputError(f"an export goes into a folder on this machine, and {folder} is a URL. Give a folder")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Nothing was changed. Give a new one")
@@ -124,36 +119,30 @@ def _fill(
     reopen: Callable[[Path], Any],
 ) -> tuple[str, str]:
     """Returns what the check has shown, and the lines that use the model."""
-    written, weights, as_neox = ours, source.weights, (source.recipe, format) == ("lm", "transformers")
+    exporter, written, weights = source.exporter, ours, source.weights
+    assert exporter
     if merge:
         written = source.deferred_predictor(merge=True)
         weights = {name: deferred.stored(value) for name, value in written.model.state_dict().items()}
-    elif as_neox:
-        weights = gpt_neox.their_weights(weights, source.config.heads)
+    weights, layout = exporter.weights_for(format, weights)
+    write_assets = partial(exporter.write_assets, written, source.assets, format=format)
+    _write(source, weights, write_assets, folder, dtype, {"layout": layout} if layout else {})
 
-    def write_assets(assets: Path) -> None:
-        if source.recipe in ("image", "tabular"):
-            _copy(source.assets, assets)
-        else:  # anew, so that a run of release 1 gets its stop tokens too
-            (with_adapter_files(written.model, written.save) or written.save)(assets)
-        if as_neox:
-            gpt_settings.save(ours, assets)
-
-    _write(source, weights, write_assets, folder, dtype, {"layout": gpt_neox.LAYOUT} if as_neox else {})
-    inputs = checks.trial_inputs(ours)
+    inputs = exporter.trial_inputs(ours)
     types = {getattr(value, "dtype", None) for value in (*source.weights.values(), *ours.model.parameters())}
-    is_rounded = bool(dtype) or torch.bfloat16 in types
-    expected = checks.outputs(ours, inputs)
+    is_rounded, expected = bool(dtype) or torch.bfloat16 in types, ours.raw_outputs(inputs)
     if format == "onnx":
-        onnx_file.write(source.load_predictor(), inputs, folder, dtype)
-        found, reader, lines = onnx_file.outputs(ours, inputs, folder), "onnxruntime", usage.of_onnx(ours)
+        onnx_file.write(exporter, source.load_predictor(), inputs, folder, dtype)
+        found, reader = onnx_file.outputs(exporter, ours, inputs, folder), "onnxruntime"
+        lines = usage.of_onnx(ours, exporter.onnx_inputs(ours))
     elif format == "transformers":
-        found, reader = stock.outputs(written, inputs, folder), stock.reader_of(folder)
-        lines = usage.of_transformers(written, folder)
+        with torch.no_grad():
+            found, reader = exporter.stock_outputs(written, inputs, folder), stock.reader_of(folder)
+        lines = exporter.stock_usage(written, folder)
     else:
-        with deferring(source.recipe == "lm"):
+        with source.deferring():
             again = reopen(folder)
-        found, reader, lines = checks.outputs(again, inputs), "trainer.load", usage.of_the_trainer()
+        found, reader, lines = again.raw_outputs(inputs), "trainer.load", usage.of_the_trainer()
     return checks.same_outputs(ours, expected, found, reader, is_rounded), lines
 
 
@@ -181,17 +170,10 @@ def _write(
     weights, others = _cast(weights, dtype), [(name, _cast(state, dtype)) for name, state in source.others.items()]
     with tempfile.TemporaryDirectory() as scratch:
         write_assets(assets := Path(scratch))
-        if dtype and source.recipe and (settings := assets / "config.json").exists():
+        if dtype and source.config and (settings := assets / "config.json").exists():
             disk.write_json(settings, disk.read_json(settings) | {"dtype": "bfloat16"})
         write_model(weights, others, assets, folder, source.summary | (facts or {}))
     return weights
-
-
-def _copy(assets: Path, folder: Path) -> None:
-    """As links, since the assets may be an exported model with all its weights."""
-    if assets.is_dir():
-        earlier = shutil.ignore_patterns(f"{onnx_file.NAME}*") if (assets / "recipe.json").exists() else None
-        shutil.copytree(assets.resolve(), folder, dirs_exist_ok=True, copy_function=os.symlink, ignore=earlier)
 
 
 def _cast(state: StateDict, dtype: str | None) -> StateDict:

@@ -48,17 +48,16 @@ def routes(served: Served) -> APIRouter:
     @router.post("/predict")
     async def predict(request: Request) -> dict[str, Any]:
         body = await request.body()
-        if served.kind == "image" and not body.lstrip().startswith(b"{"):
+        if served.predictor.takes_images and not body.lstrip().startswith(b"{"):
             if request.headers.get("content-type", "").startswith("multipart/"):
                 async with request.form(max_files=MOST_INPUTS) as form:
                     parts = [part for _, part in form.multi_items()]
                     return _answer(*await served.label([p if isinstance(p, str) else await p.read() for p in parts]))
             return _answer(*await served.label([body]))
         asked = parsed(_Asked, body)
-        if served.kind not in ("chat", "prompt"):
-            return _answer(
-                *await served.label(list(map(_decoded, asked.inputs)) if served.kind == "image" else asked.inputs)
-            )
+        if not served.predictor.generates:
+            inputs = list(map(_decoded, asked.inputs)) if served.predictor.takes_images else asked.inputs
+            return _answer(*await served.label(inputs))
         if not 1 <= len(asked.inputs) <= MOST_INPUTS:
             raise InputError(f"there are {len(asked.inputs):,} inputs. Send 1 to {MOST_INPUTS} at a time")
         sampling = Sampling(**asked.model_dump(exclude={"inputs"}))

@@ -1,4 +1,4 @@
-"""The page for each kind of model. Each visit builds its own, and labels show every text as text, never as markup."""
+"""The served page. Each visit builds its own, and labels show every text as text, never as markup."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ from typing import Any
 from nicegui import events, run, ui
 
 from trainer.errors import InputError
+from trainer.predict.predictor import Field
 from trainer.predict.sampling import Sampling
 from trainer.predict.serve.served import MOST_BYTES, MOST_TOKENS, Served
 from trainer.sources.images import open_image
@@ -21,7 +22,10 @@ _TOO_LARGE = f"the file is over the limit of {MOST_BYTES >> 20} MB. Give a small
 def page(served: Served) -> None:
     with ui.column(align_items="stretch").classes("w-full max-w-2xl mx-auto"):
         ui.label(served.name).classes(f"text-2xl {_TEXT}")
-        {"image": _image, "table": _table, "text": _text, "prompt": _prompt, "chat": _chat}[served.kind](served)
+        if served.predictor.generates:
+            (_chat if served.predictor.converses else _prompt)(served)
+        else:
+            (_image if served.predictor.takes_images else _form)(served)
 
 
 class _Problem(ui.label):
@@ -51,7 +55,7 @@ class _Prediction:
             if source:
                 ui.image(source).props("fit=contain no-transition").classes("h-56")
             if "value" in row:
-                ui.label(f"{self._served.predictor.config.label}: {row['value']:.6g}").classes(f"text-xl {_TEXT}")
+                ui.label(f"{self._served.predictor.value.name}: {row['value']:.6g}").classes(f"text-xl {_TEXT}")
             for name, share in sorted(row.get("probabilities", {}).items(), key=lambda pair: -pair[1])[:_SHOWN_CLASSES]:
                 with ui.row(wrap=False).classes("justify-between mt-2"):
                     ui.label(name).classes(_TEXT)
@@ -84,25 +88,24 @@ def _image(served: Served) -> None:
     prediction: _Prediction = _Prediction(served)
 
 
-def _table(served: Served) -> None:
-    features, fields = served.predictor.features, dict[str, Any]()
+def _form(served: Served) -> None:
+    form = served.predictor.form()
     with ui.element().classes("grid grid-cols-1 sm:grid-cols-2 gap-x-4"):
-        for name, fit in features.numbers.items():
-            fields[name] = ui.number(name, placeholder=f"about {fit['mean']:.4g}").props("stack-label step=any")
-        for name, date in features.dates.items():
-            kind = "datetime-local" if "hour" in date["parts"] else "date"
-            fields[name] = ui.input(name).props(f"stack-label type={kind}")
-        for name, known in features.categories.items():
-            fields[name] = ui.select(sorted(filter(None, known)), label=name, with_input=True, clearable=True)
-    ui.label("An empty field is a gap.").classes("text-gray-600")
-    ui.button("Predict", on_click=lambda: prediction.show({name: field.value for name, field in fields.items()}))
+        inputs = {field.name: _input(field) for field in form.fields}
+    if form.note:
+        ui.label(form.note).classes("text-gray-600")
+    ui.button(form.button, on_click=lambda: prediction.show({name: own.value for name, own in inputs.items()}))
     prediction: _Prediction = _Prediction(served)
 
 
-def _text(served: Served) -> None:
-    fields = [ui.textarea(name).props("outlined autogrow") for name in served.predictor.columns]
-    ui.button("Classify", on_click=lambda: prediction.show([field.value for field in fields]))
-    prediction: _Prediction = _Prediction(served)
+def _input(field: Field) -> Any:
+    if field.kind == "number":
+        return ui.number(field.name, placeholder=field.placeholder).props("stack-label step=any")
+    if field.kind == "choice":
+        return ui.select(list(field.choices), label=field.name, with_input=True, clearable=True)
+    if field.kind == "text":
+        return ui.textarea(field.name).props("outlined autogrow").classes("col-span-full mb-4")
+    return ui.input(field.name).props(f"stack-label type={field.kind}")
 
 
 class _Generator:

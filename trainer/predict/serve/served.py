@@ -6,16 +6,13 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from trainer.errors import InputError
 from trainer.predict.remedies import remedies_after_training
 from trainer.predict.sampling import Answer, Sampling
-from trainer.recipes.finetune.classify.predictor import TextPredictor
-from trainer.recipes.image.predictor import ImagePredictor
-from trainer.recipes.tabular.predictor import TabularPredictor
 
 T = TypeVar("T")
 MOST_BYTES = 20 << 20
@@ -42,11 +39,6 @@ class Served:
         self._thread = ThreadPoolExecutor(1)
         self._places = asyncio.Semaphore(_ANSWERS_AT_ONCE)
 
-    @property
-    def kind(self) -> Literal["image", "table", "text", "chat", "prompt"]:
-        kinds: dict[type, Any] = {ImagePredictor: "image", TabularPredictor: "table", TextPredictor: "text"}
-        return kinds.get(type(self.predictor)) or ("chat" if self.predictor.converses else "prompt")
-
     async def _in_turn(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work))
 
@@ -64,23 +56,13 @@ class Served:
         return await self._in_turn(work)
 
     def _as_data(self, given: Any) -> Any:
-        """A predictor would take a bare string for the name of a file."""
-        if self.kind == "image":
-            if not isinstance(given, bytes):
-                raise InputError("an input must be an image")
-            return given
-        _refuse_long(given)
-        if self.kind == "text":
-            return [given] if isinstance(given, str) else given
-        if not isinstance(given, dict) or any(isinstance(value, list | dict) for value in given.values()):
-            raise InputError("an input must be a row: an object with a number, a text or null for each column")
-        return given
+        if not isinstance(given, bytes):
+            _refuse_long(given)
+        return self.predictor.from_a_request(given)
 
     async def reply(self, given: Any, sampling: Sampling, stop_texts: Sequence[str] = ()) -> AsyncGenerator[Reply]:
         """Yields once the prompt has been accepted, and after each token. Closing it ends the work."""
-        _refuse_long(given)
-        if self.kind == "prompt" and not isinstance(given, str):
-            raise InputError("an input must be a text to continue")
+        given = self._as_data(given)
         if sampling.max_tokens > MOST_TOKENS:
             raise InputError(f"max_tokens is {sampling.max_tokens:,}. Ask for at most {MOST_TOKENS:,}")
         (answer,), steps = await self._in_turn(lambda: self.predictor.start([self.predictor.prompt(given)], sampling))

@@ -51,7 +51,7 @@ def _app(served: Served) -> FastAPI:
         app.add_exception_handler(kind, _refusal)
     app.add_exception_handler(413, lambda *_: _too_large())
     app.include_router(api.routes(served))
-    if served.kind == "chat":
+    if served.predictor.converses:
         app.include_router(chat_completions.routes(served))
 
     @app.post("/v1/chat/completions")

@@ -10,17 +10,25 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoint.adapter import ADAPTER_CONFIG
-from trainer.errors import InputError, suggestion
-from trainer.lazy import deferred
-from trainer.lazy.deferred_models import make_whole
-from trainer.messages import listing, warn
+from trainer import InputError
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.quantized import dequantize, quantize
-from trainer.recipes.pretrained import from_pretrained, peft, transformers
-from trainer.run.folder import RunFolder
-from trainer.sources.files import File, files_fingerprint
-from trainer.training.deferred_init import deferring, is_worth_deferring
+from trainer.recipes.kit import (
+    ADAPTER_CONFIG,
+    File,
+    RunFolder,
+    deferred,
+    deferring,
+    files_fingerprint,
+    from_pretrained,
+    is_worth_deferring,
+    listing,
+    make_whole,
+    peft,
+    suggestion,
+    transformers,
+    warn,
+)
 
 _OF_THE_ADAPTER = ("lora_targets", "lora_dropout", "quantize", "beta")
 

@@ -7,11 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.errors import InputError
-from trainer.formats.conversations import Release1Encoder
-from trainer.messages import listing, say, tallies
-from trainer.predict.recipe_file import read_recipe
-from trainer.predict.sampling import Sampling
+from trainer import InputError
 from trainer.recipes.finetune import base, reference
 from trainer.recipes.finetune.chat.additions import PLAIN_TEMPLATE
 from trainer.recipes.finetune.chat.layout import Layout, has_preferences
@@ -23,11 +19,19 @@ from trainer.recipes.finetune.model_trial import choose_batches
 from trainer.recipes.finetune.packing import count_targets
 from trainer.recipes.finetune.predictor import KIND, ChatPredictor, Facts
 from trainer.recipes.finetune.preference import AdapterReference, PreferenceBatches, collate_pairs, without_dropout
-from trainer.recipes.finetune.step import traits_of
-from trainer.recipes.pretrained import from_pretrained
-from trainer.sources.source import Source
-from trainer.sources.splits import Splits
-from trainer.task import Earlier, RecipeTask
+from trainer.recipes.finetune.step import hints_for
+from trainer.recipes.kit import (
+    Earlier,
+    RecipeTask,
+    Sampling,
+    Source,
+    Splits,
+    from_pretrained,
+    listing,
+    read_recipe,
+    say,
+    tallies,
+)
 
 
 def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> RecipeTask:
@@ -35,7 +39,7 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
     if earlier and config.objective == "dpo":  # preferences as plain text leave a chat model a chat model
         converses |= Facts.of(read_recipe(earlier.assets)).converses
     origin = reference.origin_of(config.init_from) if config.objective == "dpo" else None
-    facts = Facts(converses, reads_as_release_1=False, started_from=origin)
+    facts = Facts(converses, started_from=origin)
     if is_resumed := bool(earlier and earlier.is_resumed):
         assert earlier
         saved = Facts.of(read_recipe(earlier.assets))
@@ -46,8 +50,8 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
     if facts.started_from and config.method == "lora":
         kept = reference.saved_adapter(earlier.assets) if earlier and is_resumed else None
         predictor.first_adapter = kept or reference.adapter_at(facts.started_from)
-    if facts.reads_as_release_1:
-        say("this run reads its rows as release 1 did: without turn weights, history, labels, reasoning or tools")
+    if facts.own_reader:
+        say(facts.own_reader.remark)
     elif converses and not is_resumed:
         _fit_the_template(predictor, config, splits)
     task = task_for(predictor, config, splits, for_training=True)
@@ -69,7 +73,7 @@ def _tokenizer(config: FinetuneConfig, earlier: Earlier | None) -> Any:
 
 def _base(config: FinetuneConfig, tokenizer: Any, facts: Facts) -> Any:
     model = base.load_base(config, KIND)
-    if config.method == "full" and not facts.reads_as_release_1 and (added := base.fit_embedding(model, tokenizer)):
+    if config.method == "full" and not facts.own_reader and (added := base.fit_embedding(model, tokenizer)):
         say(f"the embedding gets {added} more row(s), for tokens that only the tokenizer had")
     return model
 
@@ -90,7 +94,15 @@ def task_for(
 ) -> RecipeTask:
     if config.objective == "dpo" and not for_training and not any(map(has_preferences, splits.all)):
         config = replace(config, objective="sft")  # such a model is also scored on plain answers
-    train_data, val_data = load_data(splits, partial(_encoder, predictor, config), config)
+    try:
+        train_data, val_data = load_data(splits, partial(_encoder, predictor, config), config)
+    except InputError as error:
+        if for_training or "give --objective dpo" not in str(error):
+            raise
+        raise InputError(
+            f"{str(error).partition('. ')[0]}. Only a DPO run or its adapter has the reference that pairs are "
+            "scored by. Give rows with one answer"
+        ) from error
     context = min(config.context, predictor.longest)
     batches = choose_batches(predictor.base, context)
     task = RecipeTask(
@@ -105,7 +117,7 @@ def task_for(
         show=partial(marked_text, tokenizer=predictor.tokenizer),
         assets=predictor.save,
         save_frozen=config.method != "lora",
-        step=traits_of(config, predictor.model, batches),
+        hints=hints_for(config, predictor.model, batches),
     )
     if config.objective == "sft":
         return task
@@ -143,10 +155,9 @@ def _first_model(predictor: ChatPredictor, config: FinetuneConfig, for_training:
 
 
 def _encoder(predictor: ChatPredictor, config: FinetuneConfig, source: Source) -> ChatEncoder:
-    kind = Release1Encoder if predictor.facts.reads_as_release_1 else ChatEncoder
-    kind = PairEncoder if config.objective == "dpo" else kind
+    kind, reader = (PairEncoder, None) if config.objective == "dpo" else (ChatEncoder, predictor.facts.own_reader)
     context, vocabulary = min(config.context, predictor.longest), base.vocabulary_of(predictor.base)
-    return kind(predictor.template, Layout.of_source(source, config), context, vocabulary)
+    return kind(predictor.template, Layout.of_source(source, config), context, vocabulary, reader)
 
 
 def _describe(task: Any, predictor: ChatPredictor, splits: Splits) -> None:

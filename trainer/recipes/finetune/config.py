@@ -3,9 +3,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trainer.config import FIXED, FREE, SHAPE, flag
-from trainer.errors import InputError
-from trainer.sources.options import TextDataConfig
+from trainer import InputError
+from trainer.recipes.kit import FIXED, FREE, SHAPE, TextDataConfig, flag
 
 _ONLY_FOR = {
     "beta": ("dpo",),
@@ -98,3 +97,6 @@ class FinetuneConfig(TextDataConfig):
             raise InputError(
                 "--quantize applies to LoRA's frozen weights, and --method full has none. Drop one of them"
             )
+
+
+CONFIG = FinetuneConfig

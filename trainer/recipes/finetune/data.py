@@ -8,18 +8,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.fingerprint import digest
-from trainer.data.indexed import Rows, Selection, holdout_indices
-from trainer.data.records import Tally
-from trainer.errors import InputError
-from trainer.messages import tallies
+from trainer import InputError
 from trainer.recipes.finetune.chat.layout import Layout
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import ChatEncoder, Example, Pair, PairEncoder
-from trainer.sources.cache import cached_json
-from trainer.sources.prepared import Prepared, PreparedRows, in_groups, prepared
-from trainer.sources.source import Source
-from trainer.sources.splits import Splits
+from trainer.recipes.kit import (
+    Prepared,
+    PreparedRows,
+    Rows,
+    Selection,
+    Source,
+    Splits,
+    Tally,
+    cached_json,
+    digest,
+    holdout_indices,
+    in_groups,
+    prepared,
+    tallies,
+)
 
 SURVEYED_ROWS = 1000
 """Of a stream, before the first step."""
@@ -74,7 +81,13 @@ def _indexed(source: Source, encoder: ChatEncoder, skip_bad: bool) -> Examples:
             tokens, learnt = map(list_column, zip(*examples, strict=True))
             yield {"tokens": tokens, "learnt": learnt, "row": list(rows)}
 
-    how = [type(encoder).__name__, asdict(encoder.layout), sorted(encoder.template.stops), context, encoder.vocabulary]
+    how = [
+        (encoder.own_reader or type(encoder)).__name__,
+        asdict(encoder.layout),
+        sorted(encoder.template.stops),
+        context,
+        encoder.vocabulary,
+    ]
     key = [source.cache_key, spelling_of(tokenizer), *how]
     rows = Examples(prepared("examples", key, Examples.SCHEMA, batches, skip_bad), in_pairs)
     if not len(rows):

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.records import Tally
-from trainer.errors import BadRecord, InputError
+from trainer import InputError
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.chat.layout import Layout, is_undesirable
 from trainer.recipes.finetune.chat.messages import Conversation, Message, shared_length
 from trainer.recipes.finetune.chat.rendering import Refused
 from trainer.recipes.finetune.chat.template import ChatTemplate
-from trainer.sources.rows import CONTINUES, WHERE, Row
+from trainer.recipes.kit import CONTINUES, WHERE, BadRecord, Row, Tally
 
 
 class Example(NamedTuple):
@@ -44,6 +43,8 @@ class ChatEncoder:
     context: int
     vocabulary: int = 1 << 31
     """The rows of the model's embedding."""
+    own_reader: Any = None
+    """A stored run's, in place of `of_row`."""
 
     @property
     def tokenizer(self) -> Any:
@@ -54,10 +55,10 @@ class ChatEncoder:
 
     def by_row(self, rows: Iterable[Row], tally: Tally) -> Iterator[list[Any]]:
         """The examples of each row that has any."""
-        running = np.empty(0, np.int32)
+        running, reader = np.empty(0, np.int32), self.own_reader(self) if self.own_reader else self
         for row in rows:
             if CONTINUES not in row:
-                yield from filter(None, tally.converted(lambda row: self.of_row(row, tally), [row]))
+                yield from filter(None, tally.converted(lambda row: reader.of_row(row, tally), [row]))
                 continue
             # A text file is cut into full sequences, and ends only where the next begins.
             ids = tokenised(self.tokenizer, row["text"], row[WHERE], add_special_tokens=False)["input_ids"]
@@ -80,6 +81,9 @@ class ChatEncoder:
             whole = self._of_conversation(self.layout.conversation(fields), fields)
         fields.count_unused(tally)
         return self._cut(whole, tally)
+
+    def of_tokens(self, tokens: np.ndarray, learnt: np.ndarray, tally: Tally) -> list[Any]:
+        return self._cut([Example(tokens, learnt)], tally)
 
     def _cut(self, whole: list[Example], tally: Tally, least: int = 1) -> list[Any]:
         """Each up to its last target within the context. The row is dropped if fewer than `least` have one."""

@@ -9,15 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.data.placement import to_device
-from trainer.lazy.deferred_models import is_deferred
-from trainer.parallel.blocks import repeated_blocks
-from trainer.private.tensors import replaced, setting
 from trainer.recipes.finetune.examples import Example
 from trainer.recipes.finetune.packing import CausalBatches
-from trainer.recipes.pretrained import transformers
-from trainer.speed.attention import attend
-from trainer.training.evaluation import evaluation_mode
+from trainer.recipes.kit import (
+    attend,
+    attention_of,
+    evaluation_mode,
+    is_deferred,
+    repeated_blocks,
+    replaced,
+    setting,
+    to_device,
+    transformers,
+)
 
 _ATTENTION = "trainer_packed"
 _TRIED_BLOCKS, _TRIED_WINDOW = 4, 3
@@ -40,7 +44,7 @@ def choose_batches(model: Any, context: int) -> CausalBatches:
     ):
         expected, after_the_head = _logits_of(model, padded, rows)
         padded.after_the_head = packed.after_the_head = after_the_head
-        if model.config._attn_implementation not in ("sdpa", _ATTENTION):
+        if attention_of(model) not in ("sdpa", _ATTENTION):
             return padded
 
         def agrees(batches: CausalBatches) -> bool:

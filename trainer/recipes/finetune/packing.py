@@ -14,10 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.private.tensors import replaced, setting
+from trainer import linear_cross_entropy
 from trainer.recipes.finetune.examples import Example
-from trainer.speed.attention import PackedRows
-from trainer.speed.head import linear_cross_entropy
+from trainer.recipes.kit import PackedRows, replaced, setting
 
 
 @dataclass

@@ -2,17 +2,15 @@
 
 import copy
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from trainer.errors import InputError
-from trainer.predict.predictor import Generating, Predictor
-from trainer.predict.recipe_file import read_recipe, write_recipe
-from trainer.predict.sampling import NextLogits
+from trainer import InputError
 from trainer.recipes.finetune import base, reference
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.chat.layout import with_context
@@ -21,26 +19,43 @@ from trainer.recipes.finetune.chat.rendering import Refused
 from trainer.recipes.finetune.chat.template import ChatTemplate
 from trainer.recipes.finetune.classify import predictor as classifier
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.examples import refuse_unembedded, tokenised
+from trainer.recipes.finetune.examples import Pair, refuse_unembedded, tokenised
 from trainer.recipes.finetune.generation import CachedLogits
-from trainer.recipes.pretrained import from_pretrained
-from trainer.sources.rows import WHERE
+from trainer.recipes.kit import (
+    WHERE,
+    ExactMatch,
+    Generating,
+    NextLogits,
+    Predictor,
+    Question,
+    Questions,
+    entries_for,
+    examples_in,
+    from_pretrained,
+    read_recipe,
+    reader_for,
+    write_recipe,
+)
 
 KIND = "AutoModelForCausalLM"
 
 
 @dataclass
 class Facts:
-    """What recipe.json holds beside the settings. The defaults are those of release 1's files."""
+    """What recipe.json holds beside the settings."""
 
     converses: bool
-    reads_as_release_1: bool = True
+    own_reader: Any = None
+    """Of a stored run that reads its rows otherwise than a new one. Its template and embedding stay as they are."""
     started_from: str | None = None
     """For DPO, the --init-from that is its reference."""
 
     @staticmethod
     def of(recipe: dict[str, Any]) -> "Facts":
-        return Facts(**{fact.name: recipe[fact.name] for fact in fields(Facts) if fact.name in recipe})
+        return Facts(recipe["converses"], reader_for(recipe), recipe.get("started_from"))
+
+    def entries(self) -> dict[str, Any]:
+        return {"converses": self.converses, **entries_for(self.own_reader), "started_from": self.started_from}
 
 
 class ChatPredictor(Generating):
@@ -78,8 +93,20 @@ class ChatPredictor(Generating):
     def stops(self) -> Collection[int]:
         return self.template.stops
 
+    def questions(self, matching: ExactMatch, config: FinetuneConfig, is_own: bool, open_sets: Any) -> Questions:
+        def question(row: Any) -> Question:
+            """Of a conversation, the last turn that is learnt."""
+            example = row.chosen if isinstance(row, Pair) else row
+            has_a_prompt = self.converses or isinstance(row, Pair)
+            first = int(np.flatnonzero(~example.learnt)[-1]) + 1 if has_a_prompt else None
+            return matching.in_tokens(example.tokens.tolist(), first)
+
+        # Other data is not cut at the run's context. The run's own must be, to hold out the same rows.
+        sets = open_sets(config if is_own else replace(config, context=self.longest))
+        return Questions({name: map(question, examples_in(data)) for name, data in sets.items()})
+
     def save(self, folder: Path) -> None:
-        write_recipe(folder, self.config, **asdict(self.facts))
+        write_recipe(folder, self.config, **self.facts.entries())
         self.tokenizer.save_pretrained(folder)
         base.save_settings(self.model, folder)
         reference.save_adapter(self.first_adapter, folder)

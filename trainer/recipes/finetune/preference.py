@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.private.tensors import replaced
 from trainer.recipes.finetune.examples import Pair
 from trainer.recipes.finetune.packing import CausalBatches
+from trainer.recipes.kit import replaced
 
 
 @dataclass

@@ -12,12 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.devices import hub_kernels
-from trainer.errors import InputError, require
-from trainer.lazy import deferred
-from trainer.lazy.stored import Stored
-from trainer.parallel.blocks import repeated_blocks
-from trainer.private.tensors import outside_dispatch_modes
+from trainer import InputError
+from trainer.recipes.kit import Stored, deferred, hub_kernels, outside_dispatch_modes, repeated_blocks, require
 
 
 class Packed:

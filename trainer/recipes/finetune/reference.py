@@ -5,15 +5,18 @@ from typing import Any
 
 from torch import nn
 
-from trainer.checkpoint.export import in_memory
-from trainer.checkpoint.tensor_file import TensorFile, write_tensors
-from trainer.errors import InputError
-from trainer.lazy import deferred
-from trainer.lazy.stored import Stored
-from trainer.parallel.ranks import Ranks
-from trainer.run.warm_start import weights_at
-from trainer.storage.locations import place
-from trainer.training.learner import refuse_other_names
+from trainer import InputError
+from trainer.recipes.kit import (
+    Ranks,
+    Stored,
+    TensorFile,
+    deferred,
+    in_memory,
+    location,
+    refuse_other_names,
+    weights_at,
+    write_tensors,
+)
 
 _FIRST_ADAPTER = Path("reference", "adapter.safetensors")
 
@@ -22,11 +25,11 @@ def origin_of(init_from: Path | None) -> str | None:
     """--init-from, as it can be found from any directory."""
     if init_from is None:
         return None
-    return str(found.resolve() if isinstance(found := place(init_from), Path) else found)
+    return str(found.resolve() if isinstance(found := location(init_from), Path) else found)
 
 
 def adapter_at(origin: str) -> dict[str, Any]:
-    weights = weights_at(place(origin), Ranks(alone=True))
+    weights = weights_at(location(origin), Ranks(alone=True))
     return in_memory({name: value for name, value in weights.items() if ".lora_" in name})
 
 
@@ -43,7 +46,7 @@ def saved_adapter(assets: Path) -> dict[str, Any]:
 
 def load_into(reference: nn.Module, origin: str) -> None:
     try:
-        weights = weights_at(place(origin), Ranks(alone=True))
+        weights = weights_at(location(origin), Ranks(alone=True))
     except InputError as error:
         raise InputError(f"this run's reference is the model that it started from, and {error}") from error
     ours = reference.state_dict()

@@ -7,18 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.devices.device import default_device
-from trainer.private.tensors import setting
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.packing import CausalBatches
-from trainer.recipes.pretrained import peft
-from trainer.speed.attention import has_varlen
-from trainer.task import StepTraits
+from trainer.recipes.kit import Hints, default_device, has_varlen, peft, setting
 
 _USUAL_TOKENS = 256
 
 
-def traits_of(config: FinetuneConfig, model: Any, batches: CausalBatches | None = None) -> StepTraits:
+def hints_for(config: FinetuneConfig, model: Any, batches: CausalBatches | None = None) -> Hints:
     paths: dict[str, Any] = {}
     is_half_on_a_gpu = config.precision in ("bf16", "fp16") and default_device().type not in ("cpu", "mps")
     if is_half_on_a_gpu and batches and batches.packed and has_varlen():
@@ -27,7 +23,7 @@ def traits_of(config: FinetuneConfig, model: Any, batches: CausalBatches | None 
         paths["lean adapters"] = partial(_lean_adapters, model, is_half_on_a_gpu)
     # A router's choice decides the shapes of its experts' work, which no graph can hold.
     has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
-    return StepTraits(
+    return Hints(
         tokens=min(config.context, _USUAL_TOKENS),
         suits_compiling=not (config.quantize or has_experts),
         shapes_vary=True,

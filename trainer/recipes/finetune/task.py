@@ -1,24 +1,29 @@
 """Settles the base model and the rate, and hands over to the objective's own task."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from trainer.config import flag
-from trainer.devices.cpu import is_native
-from trainer.devices.device import default_device
-from trainer.devices.precision import computes_in_bf16, require_bf16
-from trainer.errors import InputError
-from trainer.messages import warn
-from trainer.predict.recipe_file import inherited, read_recipe
+from trainer import InputError
 from trainer.recipes.finetune import causal
 from trainer.recipes.finetune.base import pinned
 from trainer.recipes.finetune.classify import task as classify
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.sources.splits import open_splits
-from trainer.task import Earlier, RecipeTask
+from trainer.recipes.kit import (
+    Earlier,
+    RecipeTask,
+    computes_in_bf16,
+    default_device,
+    filter_warnings,
+    flag,
+    inherited,
+    is_native,
+    open_splits,
+    read_recipe,
+    require_bf16,
+    warn,
+)
 
 _USUAL_LR = {
     "sft": {"lora": 2e-4, "full": 2e-5},
@@ -40,7 +45,7 @@ def build(config: FinetuneConfig, earlier: Earlier | None = None) -> RecipeTask:
     if config.base_dtype == "bf16" and not torch.accelerator.is_available() and not is_native("bf16"):
         warn("this CPU has no bf16 instructions, so --base-dtype bf16 runs many times slower than fp32. Drop the flag")
     # FSDP warns against changing a model's output in place, which these losses do not do.
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(.*\) returned a view")
+    filter_warnings("ignore", r"FSDP2-wrapped module \(.*\) returned a view")
     return (classify if config.objective == "classify" else causal).build(config, splits, earlier)
 
 
@@ -54,9 +59,8 @@ def _usual_base_dtype(config: FinetuneConfig) -> Any:
 
 
 def _refuse_another_kind(config: FinetuneConfig, theirs: dict[str, Any], is_resumed: bool) -> None:
-    # Release 1 stored neither setting, so the run folder has nothing to compare them with.
     for name in ("objective", "quantize") if is_resumed else ():
-        if getattr(config, name) != theirs.get(name, getattr(FinetuneConfig, name)):
+        if getattr(config, name) != theirs[name]:
             raise InputError(f"{config.out} holds a run with another {flag(name)}. Give another --out")
     has_another_head = (config.objective == "classify") != (theirs.get("objective") == "classify")
     if has_another_head or (not is_resumed and config.method != theirs.get("method", config.method)):

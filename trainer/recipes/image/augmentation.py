@@ -11,12 +11,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainer.data.examples import SeededTransform, WholeBatches
-from trainer.data.indexed import Rows
 from trainer.recipes.image.data import Centred
 from trainer.recipes.image.resident import ResidentImages, fits
-from trainer.sources.images import open_image
-from trainer.sources.rows import WHERE, Row
+from trainer.recipes.kit import WHERE, Row, Rows, SeededTransform, WholeBatches, open_image
 
 _GENTLE_EPOCHS = 6
 

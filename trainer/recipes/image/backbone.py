@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from trainer.errors import InputError
+from trainer import InputError
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.image.positions import resize_positions_deterministically
-from trainer.recipes.pretrained import from_pretrained, transformers
+from trainer.recipes.kit import Norm, from_pretrained, transformers
 
 _HEAD_RATE = 10.0
 
@@ -65,7 +64,7 @@ def for_classes(config: ImageConfig, classes: list[str]) -> nn.Module:
 
 def default_lr(model: nn.Module, frozen: bool) -> float:
     """BatchNorm makes a net tolerate a higher rate than a transformer does."""
-    return 3e-3 if frozen else 5e-4 if any(isinstance(module, _NormBase) for module in model.modules()) else 5e-5
+    return 3e-3 if frozen else 5e-4 if any(isinstance(module, Norm) for module in model.modules()) else 5e-5
 
 
 def from_saved(folder: Path) -> nn.Module:

@@ -2,9 +2,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trainer.config import FIXED, SHAPE, OptimizerName, Schedule, formerly
-from trainer.errors import InputError
-from trainer.sources.options import DataConfig
+from trainer import InputError
+from trainer.recipes.kit import FIXED, SHAPE, DataConfig, OptimizerName, Schedule
 
 
 @dataclass(kw_only=True)
@@ -16,7 +15,7 @@ class ImageConfig(DataConfig):
     """A folder of class folders, Parquet or WebDataset files, a URL or a Hub dataset."""
     batch_size: int = 128
     """Examples in a step, over all processes and micro-batches."""
-    optimizer: OptimizerName | None = field(default=None, metadata=formerly("adamw"))  # type: ignore[assignment]
+    optimizer: OptimizerName | None = None  # type: ignore[assignment]
     """By default fast-muon for the small net, and adamw for a pretrained model."""
     lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate; by default 8e-3 from scratch, 5e-5 to 5e-4 pretrained, 3e-3 with a frozen backbone."""
@@ -28,7 +27,7 @@ class ImageConfig(DataConfig):
     """A `transformers` image model's name or folder, to fine-tune; by default a small residual net."""
     freeze_backbone: bool = field(default=False, metadata=FIXED)
     """Train only the new head of --model."""
-    width: int | None = field(default=None, metadata=FIXED | SHAPE | formerly(48))
+    width: int | None = field(default=None, metadata=FIXED | SHAPE)
     """Channels in the small net's first stage, and 8/3 and 14/3 as many in the others; by default 64, 128 and 224."""
     size: int | None = field(default=None, metadata=FIXED | SHAPE)
     """Side of the square that the model sees; by default the pretrained model's, or the images' own up to 64."""
@@ -55,3 +54,6 @@ class ImageConfig(DataConfig):
         self._fraction("label_smoothing")
         if self.freeze_backbone and self.model is None:
             raise InputError("--freeze-backbone needs a pretrained --model, such as microsoft/resnet-50")
+
+
+CONFIG = ImageConfig

@@ -13,20 +13,34 @@ import pyarrow as pa
 import torch
 from PIL import Image, ImageOps
 
-from trainer.data.examples import SeededTransform
-from trainer.data.fingerprint import digest
-from trainer.data.records import Tally
-from trainer.errors import BadRecord, InputError
-from trainer.messages import say
-from trainer.predict.classes import Numbering, label_text, sorted_classes
+from trainer import InputError
 from trainer.recipes.image.config import ImageConfig
-from trainer.sources.cache import cached_json
-from trainer.sources.files import File, files_fingerprint
-from trainer.sources.images import image_reference, open_image
-from trainer.sources.prepared import Prepared, PreparedRows, in_groups, prepared
-from trainer.sources.rows import WHERE, Row, cell, choose_column, columns_of
-from trainer.sources.source import Source
-from trainer.sources.splits import open_sources
+from trainer.recipes.kit import (
+    WHERE,
+    BadRecord,
+    File,
+    Numbering,
+    Prepared,
+    PreparedRows,
+    Row,
+    SeededTransform,
+    Source,
+    Tally,
+    cached_json,
+    cell,
+    choose_column,
+    columns_of,
+    digest,
+    files_fingerprint,
+    image_reference,
+    in_groups,
+    label_text,
+    open_image,
+    open_sources,
+    prepared,
+    say,
+    sorted_classes,
+)
 
 LARGEST_DEFAULT_SIZE = 64
 

@@ -9,17 +9,22 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from trainer.errors import InputError
-from trainer.predict.classes import class_predictions
-from trainer.predict.predictor import Encoded, OnePass
-from trainer.predict.recipe_file import read_recipe, write_recipe
+from trainer import InputError
 from trainer.recipes.image import backbone
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.image.data import Centred
 from trainer.recipes.image.resnet import ResNet
-from trainer.sources.files import File, format_of
-from trainer.sources.locate import walk
-from trainer.sources.rows import WHERE
+from trainer.recipes.kit import (
+    WHERE,
+    Encoded,
+    File,
+    OnePass,
+    class_predictions,
+    format_of,
+    read_recipe,
+    walk,
+    write_recipe,
+)
 
 
 class PixelClassifier(nn.Module):
@@ -50,6 +55,7 @@ class PixelClassifier(nn.Module):
 class ImagePredictor(OnePass):
     module: PixelClassifier
     classes: list[str]
+    takes_images = True
 
     def __init__(self, config: ImageConfig, model: Any, learnt: dict[str, Any], processor: Any = None) -> None:
         """`learnt` has the `classes`, the names of the data's `numbered` labels, and the `input` to give the model."""
@@ -64,6 +70,11 @@ class ImagePredictor(OnePass):
             rows = [{"image": image, "label": 0, WHERE: name} for name, image in images[start : start + 32]]
             pixels = np.stack([self.centred(row)["image"] for row in rows])
             yield [row[WHERE] for row in rows], (torch.from_numpy(pixels),)
+
+    def from_a_request(self, given: Any) -> Any:
+        if not isinstance(given, bytes):
+            raise InputError("an input must be an image")
+        return given
 
     def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return (batch["image"],)
@@ -85,7 +96,7 @@ def load(config: ImageConfig, assets: Path) -> ImagePredictor:
 
 
 def small_net(config: ImageConfig, classes: list[str], expected: dict[str, Any]) -> nn.Module:
-    model = ResNet(len(classes), config.width, config.size or 32, expected.get("mirrored", False))
+    model = ResNet(len(classes), config.width, config.size or 32, expected["mirrored"])
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.indexed import Rows
-from trainer.data.placement import to_device
-from trainer.devices.device import free_memory
+from trainer.recipes.kit import Rows, free_memory, to_device
 
 _SHARE_OF_FREE_MEMORY = 1 / 8
 # On a CPU the step dwarfs the loading, so a copy of the data is worth little memory.

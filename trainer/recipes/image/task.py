@@ -6,20 +6,26 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
-from trainer.config import Schedule
-from trainer.errors import InputError
-from trainer.messages import listing, say
-from trainer.predict.classes import classification_sums
-from trainer.predict.recipe_file import inherited, read_recipe
+from trainer import InputError
 from trainer.recipes.image import backbone
 from trainer.recipes.image.augmentation import CropAndFlip, CropAndFlipByEpoch, RandomResizedCrop
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.image.data import Labelled, load_images, open_labelled
 from trainer.recipes.image.predictor import ImagePredictor, small_net
 from trainer.recipes.image.resnet import ResNet
-from trainer.report.flops import counting_flops
-from trainer.task import Earlier, RecipeTask, StepTraits
-from trainer.training.evaluation import evaluation_mode
+from trainer.recipes.kit import (
+    Earlier,
+    Hints,
+    RecipeTask,
+    Schedule,
+    classification_sums,
+    counting_flops,
+    evaluation_mode,
+    inherited,
+    listing,
+    read_recipe,
+    say,
+)
 
 # BatchNorm follows the small net's first layer, so the data's own statistics would change nothing.
 _PLAIN_INPUT: dict[str, Any] = {"kept": 1.0, "mean": [127.5] * 3, "std": [64.0] * 3}
@@ -46,14 +52,13 @@ def build(config: ImageConfig, earlier: Earlier | None = None) -> RecipeTask:
 
     learnt = {"classes": classes, "numbered": train.names, "input": expected | {"size": config.size}}
     predictor = ImagePredictor(config, model, learnt, processor)
-    began_in_release_1 = "mirrored" not in expected
-    small_changes = CropAndFlip if began_in_release_1 or config.streaming else CropAndFlipByEpoch
+    by_epoch = expected.get("augments_by_epoch", True) and not config.streaming
+    small_changes = CropAndFlipByEpoch if by_epoch else CropAndFlip
     return replace(
         task_for(predictor, config, (train, val)),
         transform=(RandomResizedCrop if config.model else small_changes)(predictor.centred.size, flip),
         flops=_flops(predictor),
-        step=StepTraits(suits_compiling=True, uses_every_parameter=not config.model),
-        new_head=known not in (None, classes),
+        hints=Hints(suits_compiling=True, uses_every_parameter=not config.model, new_head=known not in (None, classes)),
     )
 
 

@@ -2,9 +2,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trainer.config import FIXED, SHAPE, OptimizerName, Schedule, formerly
-from trainer.errors import InputError
-from trainer.sources.options import TextDataConfig
+from trainer import InputError
+from trainer.recipes.kit import FIXED, SHAPE, OptimizerName, Schedule, TextDataConfig
 
 
 @dataclass(kw_only=True)
@@ -15,7 +14,7 @@ class LMConfig(TextDataConfig):
     data: str | tuple[str, ...] | None = None
     """A file, folder, glob, URL or Hub dataset, or several to mix, each as NAME=WHERE or alone. By default Python's
     standard library."""
-    optimizer: OptimizerName | None = field(default=None, metadata=formerly("adamw"))  # type: ignore[assignment]
+    optimizer: OptimizerName | None = None  # type: ignore[assignment]
     """By default fast-muon for the GPT, and adamw for the LSTM."""
     lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate; by default 3e-3, or with fast-muon 1e-2 up to a width of 128 and less above."""
@@ -55,3 +54,6 @@ class LMConfig(TextDataConfig):
                 f"--width {self.width} does not divide into --heads {self.heads} of an even size. "
                 f"Make it a multiple of {2 * self.heads}"
             )
+
+
+CONFIG = LMConfig

@@ -12,19 +12,31 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from trainer.data.examples import SeededTransform
-from trainer.data.indexed import HOLDOUT_SHARE, Rows, hold_out
-from trainer.data.records import Tally
-from trainer.errors import InputError
+from trainer import InputError
+from trainer.recipes.kit import (
+    CONTINUES,
+    HOLDOUT_SHARE,
+    IGNORED,
+    Prepared,
+    PreparedRows,
+    Row,
+    Rows,
+    SeededTransform,
+    Source,
+    Splits,
+    Tally,
+    cached,
+    cached_json,
+    choose_column,
+    columns_of,
+    derive,
+    hold_out,
+    in_groups,
+    prepared,
+    text_cell,
+)
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.tokenizers import Tokenizer
-from trainer.seeding import derive
-from trainer.sources.cache import cached, cached_json
-from trainer.sources.prepared import Prepared, PreparedRows, in_groups, prepared
-from trainer.sources.rows import CONTINUES, Row, choose_column, columns_of, text_cell
-from trainer.sources.source import Source
-from trainer.sources.splits import Splits
-from trainer.speed.head import IGNORED
 
 
 def standard_library() -> str:

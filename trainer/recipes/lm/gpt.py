@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.speed.head import Head
+from trainer.recipes.kit import Head
 
 _TIE_ABOVE = 1024
 

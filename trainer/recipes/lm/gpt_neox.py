@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.lazy.stored import Stored, whole
+from trainer.recipes.kit import Stored, whole
 
 StateDict = dict[str, Any]
 LAYOUT = "gpt_neox"

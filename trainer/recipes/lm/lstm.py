@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from trainer.speed.head import Head
+from trainer.recipes.kit import Head
 
 
 class LSTMModel(nn.Module):

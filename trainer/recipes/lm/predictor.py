@@ -1,4 +1,3 @@
-import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -6,16 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.predict.predictor import Generating
-from trainer.predict.recipe_file import read_recipe, write_recipe
-from trainer.predict.sampling import NextLogits
+from trainer import InputError
+from trainer.recipes.kit import (
+    ExactMatch,
+    Generating,
+    NextLogits,
+    Question,
+    Questions,
+    examples_in,
+    filter_warnings,
+    open_sources,
+    read_recipe,
+    text_cell,
+    usual_columns,
+    write_recipe,
+)
 from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.data import Documents
 from trainer.recipes.lm.gpt import GPT, KeyValueCache
 from trainer.recipes.lm.lstm import LSTMModel
 from trainer.recipes.lm.tokenizers import Tokenizer, saved_tokenizer
 
 
 class LMPredictor(Generating):
+    continues = True
+
     def __init__(self, config: LMConfig, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.model = self.module = _model(config, tokenizer.size)
@@ -33,6 +47,21 @@ class LMPredictor(Generating):
     @property
     def stops(self) -> Collection[int]:
         return [self.tokenizer.separator]
+
+    def questions(self, matching: ExactMatch, config: LMConfig, is_own: bool, open_sets: Any) -> Questions:
+        if is_own and not config.lines:
+            raise InputError("--exact-match needs rows, and this run's validation data is one text. Give --data")
+        if is_own:
+            sets = open_sets(config).items()
+            return Questions({n: (matching.in_tokens(row.tolist()) for row in examples_in(data)) for n, data in sets})
+        # A model from scratch has no template: it gets prompts beside their answers, or else lines.
+        source, _ = open_sources(config, "text", by_line=True)
+        rows, columns = source.rows(source.tally()), usual_columns(source.first_row)
+        if "prompt" in columns:
+            exchanges = ((text_cell(row, columns["prompt"]), text_cell(row, columns["response"])) for row in rows)
+            return Questions({"": (Question(self.prompt(text), answer) for text, answer in exchanges)}, has_text=False)
+        column = Documents.of(source, config).column
+        return Questions({"": map(matching.in_a_line, filter(None, (text_cell(row, column).strip() for row in rows)))})
 
     def save(self, folder: Path) -> None:
         write_recipe(folder, self.config, **self.tokenizer.save(folder))
@@ -77,6 +106,6 @@ def load(config: LMConfig, assets: Path) -> LMPredictor:
 def _model(config: LMConfig, vocabulary: int) -> nn.Module:
     if config.arch == "lstm":
         # FSDP warns against changing an LSTM's output in place, which this model does not do.
-        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPLSTM(Model)?\) returned a view")
+        filter_warnings("ignore", r"FSDP2-wrapped module \(FSDPLSTM(Model)?\) returned a view")
         return LSTMModel(vocabulary, config.layers, config.width, config.dropout)
     return GPT(vocabulary, config.layers, config.heads, config.width, config.context, config.dropout)

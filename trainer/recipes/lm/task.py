@@ -3,18 +3,23 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from trainer.errors import InputError
-from trainer.messages import listing
-from trainer.predict.recipe_file import inherited, read_recipe
-from trainer.predict.sampling import Sampling
+from trainer import InputError, deferred_init
+from trainer.recipes.kit import (
+    IGNORED,
+    Earlier,
+    Hints,
+    RecipeTask,
+    Sampling,
+    Splits,
+    inherited,
+    listing,
+    open_splits,
+    read_recipe,
+)
 from trainer.recipes.lm import data
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters, Pretrained, Tokenizer, saved_tokenizer
-from trainer.sources.splits import Splits, open_splits
-from trainer.speed.head import IGNORED
-from trainer.task import Earlier, RecipeTask, StepTraits
-from trainer.training.deferred_init import deferred_init
 
 
 def build(config: LMConfig, earlier: Earlier | None = None) -> RecipeTask:
@@ -54,7 +59,7 @@ def task_for(predictor: LMPredictor, config: LMConfig, splits: Splits | None = N
         show=lambda tokens: predictor.tokenizer.decode(tokens.tolist()),
         assets=predictor.save,
         flops=_flops(predictor.model, config),
-        step=StepTraits(
+        hints=Hints(
             tokens=config.context,
             suits_compiling=config.arch == "gpt",  # the compiler does not trace an LSTM
             collate_of_one_shape=data.Collate(config.context),

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.fingerprint import digest
-from trainer.errors import InputError
-from trainer.recipes.pretrained import from_pretrained
+from trainer import InputError
+from trainer.recipes.kit import digest, from_pretrained
 
 
 class Tokenizer:

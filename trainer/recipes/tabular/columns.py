@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from trainer.errors import InputError
-from trainer.messages import listing, say, warn
+from trainer import InputError
+from trainer.recipes.kit import column_key, listing, say, warn
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.dates import parts_of
 from trainer.recipes.tabular.ensemble import Ramp
 from trainer.recipes.tabular.table import Table, folded
-from trainer.sources.rows import column_key
 
 MOST_CATEGORIES = 10_000
 _LARGEST_NUMBER = 1e150  # its square, for the deviation, is still a float

@@ -10,21 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.fingerprint import digest
-from trainer.data.indexed import Rows
-from trainer.data.records import Tally
-from trainer.errors import InputError
-from trainer.messages import listing, say, warn
-from trainer.predict.classes import class_numbers, sorted_classes
+from trainer import InputError
+from trainer.recipes.kit import (
+    WHERE,
+    Located,
+    Rows,
+    Source,
+    Tally,
+    choose_column,
+    class_numbers,
+    digest,
+    find_column,
+    is_missing_number,
+    listing,
+    open_sources,
+    say,
+    sorted_classes,
+    warn,
+)
 from trainer.recipes.tabular.columns import Features
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.joining import NAMED_FOR_LABELS, join_labels
 from trainer.recipes.tabular.table import Table
-from trainer.sources.locate import Located
-from trainer.sources.numbers import is_missing_number
-from trainer.sources.rows import WHERE, choose_column, find_column
-from trainer.sources.source import Source
-from trainer.sources.splits import open_sources
 
 _MOST_NUMBERED_CLASSES = 20
 _FOR_TESTING = re.compile(r"(?<![a-z])(test|val)[^/\\]*$", re.IGNORECASE)

@@ -2,8 +2,8 @@
 
 import re
 
-from trainer.errors import InputError
-from trainer.messages import listing, say
+from trainer import InputError
+from trainer.recipes.kit import listing, say
 from trainer.recipes.tabular.table import Table
 
 NAMED_FOR_LABELS = re.compile(r"(label|target|outcome)s?[^/\\]*$", re.IGNORECASE)

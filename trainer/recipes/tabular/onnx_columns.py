@@ -6,19 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from trainer.recipes.kit import prepend_nodes, readings
 from trainer.recipes.tabular.dates import PARTS
 from trainer.recipes.tabular.predictor import TabularPredictor
-from trainer.sources.numbers import readings
 
 ENCODED = ("encoded:numbers", "encoded:categories")
 _DAYS_TO_1970 = 719_469.0
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
-
-
-def prepend(graph: Any, nodes: list[Any]) -> None:
-    later = list(graph.node)
-    del graph.node[:]
-    graph.node.extend(nodes + later)
 
 
 class _Front:
@@ -66,7 +60,7 @@ def put_in_front(model: Any, predictor: TabularPredictor) -> None:
         front.add("Identity", ENCODED[not numbers], named=ENCODED[not ids])
     for names, kind in ((features.numbers, types.DOUBLE), ([*features.dates, *features.categories], types.STRING)):
         graph.input.extend(helper.make_tensor_value_info(input_name(name), kind, ["batch"]) for name in names)
-    prepend(graph, front.nodes)
+    prepend_nodes(graph, front.nodes)
 
 
 def input_name(column: str) -> str:

@@ -7,17 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.predict.classes import class_predictions
-from trainer.predict.predictor import Encoded, OnePass
-from trainer.predict.recipe_file import read_recipe, write_recipe
+from trainer import InputError
+from trainer.recipes.kit import (
+    WHERE,
+    Encoded,
+    Field,
+    Form,
+    OnePass,
+    Value,
+    class_predictions,
+    open_sources,
+    read_recipe,
+    write_recipe,
+)
 from trainer.recipes.tabular.columns import Features
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.data import Target, read_table
 from trainer.recipes.tabular.ensemble import TabularEnsemble
 from trainer.recipes.tabular.mlp import TabularMLP
 from trainer.recipes.tabular.table import Table
-from trainer.sources.rows import WHERE
-from trainer.sources.splits import open_sources
 
 _BATCH = 1024
 
@@ -25,6 +33,7 @@ _BATCH = 1024
 class TabularPredictor(OnePass):
     def __init__(self, config: TabularConfig, features: Features, target: Target) -> None:
         self.config, self.features, self.target, self.classes = config, features, target, target.classes
+        self.value = None if target.classes else Value(config.label or "", target.mean, target.std)
         outputs = len(target.classes) if target.classes else 1
         sizes = (*features.widths, outputs, config.layers, config.width, config.dropout)
         self.model = self.module = (
@@ -44,6 +53,20 @@ class TabularPredictor(OnePass):
             for start in range(0, len(table.places), _BATCH):
                 rows = slice(start, start + _BATCH)
                 yield table.places[rows], tuple(torch.from_numpy(array[rows]) for array in arrays)
+
+    def from_a_request(self, given: Any) -> Any:
+        if not isinstance(given, dict) or any(isinstance(value, list | dict) for value in given.values()):
+            raise InputError("an input must be a row: an object with a number, a text or null for each column")
+        return given
+
+    def form(self) -> Form:
+        features = self.features
+        fields = [Field(name, "number", f"about {fit['mean']:.4g}") for name, fit in features.numbers.items()]
+        for name, date in features.dates.items():
+            fields.append(Field(name, "datetime-local" if "hour" in date["parts"] else "date"))
+        for name, known in features.categories.items():
+            fields.append(Field(name, "choice", choices=sorted(filter(None, known))))
+        return Form(fields, note="An empty field is a gap.")
 
     def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return batch["numbers"], batch["categories"]

@@ -11,14 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from trainer.errors import InputError
-from trainer.messages import listing, warn
-from trainer.predict.classes import label_text
+from trainer import InputError
+from trainer.recipes.kit import (
+    WHERE,
+    Row,
+    column_key,
+    columns_of,
+    is_code,
+    is_missing_number,
+    label_text,
+    limits,
+    listing,
+    readings,
+    tidy,
+    warn,
+)
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.dates import ORDERS, date_readings
-from trainer.sources import limits
-from trainer.sources.numbers import is_code, is_missing_number, readings
-from trainer.sources.rows import WHERE, Row, column_key, columns_of, tidy
 
 _WITH_UNIT = re.compile(r"([-+]?[\d.,]++)(?<=\d) ?([^\d\s.,]\D{0,11})")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")

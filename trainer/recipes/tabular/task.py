@@ -6,12 +6,24 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trainer.config import flag, settings
-from trainer.data.indexed import Selection, hold_out, holdout_indices
-from trainer.errors import InputError
-from trainer.messages import listing, say, tallies
-from trainer.predict.classes import classification_sums
-from trainer.predict.recipe_file import inherited, read_recipe
+from trainer import InputError
+from trainer.recipes.kit import (
+    WHERE,
+    Earlier,
+    Hints,
+    RecipeTask,
+    Selection,
+    classification_sums,
+    flag,
+    hold_out,
+    holdout_indices,
+    inherited,
+    listing,
+    read_recipe,
+    say,
+    settings,
+    tallies,
+)
 from trainer.recipes.tabular.baseline import verdict
 from trainer.recipes.tabular.columns import Features
 from trainer.recipes.tabular.config import TabularConfig
@@ -19,8 +31,6 @@ from trainer.recipes.tabular.data import EncodedRows, Labelled, Target, fit_targ
 from trainer.recipes.tabular.predictor import TabularPredictor, encodings_in
 from trainer.recipes.tabular.ramps import fit_ramps
 from trainer.recipes.tabular.table import Table
-from trainer.sources.rows import WHERE
-from trainer.task import Earlier, RecipeTask
 
 _EPOCHS, _LEAST_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _EVALUATIONS = 60, 5, 600, 4000, 30
 _ROWS_OF_FULL_DECAY = 10_000
@@ -45,7 +55,8 @@ def build(config: TabularConfig, earlier: Earlier | None = None) -> RecipeTask:
     elif config.arch == "ensemble":
         features.ramps = fit_ramps(whole.data["numbers"][rows], whole.data["label"][rows], bool(target.classes))
     config = _with_the_defaults_for(len(rows), config)
-    return replace(_task(TabularPredictor(config, features, target), config, whole, table, val), new_head=new_head)
+    task = _task(TabularPredictor(config, features, target), config, whole, table, val)
+    return replace(task, hints=replace(task.hints, new_head=new_head))
 
 
 def task_for(predictor: TabularPredictor, config: TabularConfig) -> RecipeTask:
@@ -74,8 +85,10 @@ def _task(
         label="label" if target.classes else None,
         show=lambda example: _shown(example, table),
         assets=predictor.save,
-        ends_with_the_best=config.final == "best",
-        verdict=partial(verdict, target, trained_on, scored_on[: config.val_rows]),
+        hints=Hints(
+            ends_with_the_best=config.final == "best",
+            verdict=partial(verdict, target, trained_on, scored_on[: config.val_rows]),
+        ),
     )
 
 

@@ -7,10 +7,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from trainer.data.records import Tally
-from trainer.errors import BadRecord
-from trainer.messages import listing
-from trainer.sources.rows import WHERE, Row, as_text, columns_of, find_column
+from trainer.recipes.kit import WHERE, BadRecord, Row, Tally, as_text, columns_of, find_column, listing
 
 UNUSED = "unused/"
 """Begins the count of rows in which a field was not used."""

@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainer.errors import InputError
-from trainer.messages import listing
+from trainer import InputError
 from trainer.recipes.finetune.chat.fields import Fields, nested, truth
 from trainer.recipes.finetune.chat.messages import (
     REASONING,
@@ -18,15 +17,20 @@ from trainer.recipes.finetune.chat.messages import (
     shared_length,
 )
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.sources.rows import WHERE, Row, choose_column, columns_of, find_column
-from trainer.sources.source import Source
+from trainer.recipes.kit import (
+    MESSAGE_COLUMNS,
+    WHERE,
+    Row,
+    Source,
+    choose_column,
+    columns_of,
+    first_column,
+    first_pair,
+    listing,
+    usual_columns,
+)
 
-_MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "query", "input")
-_EXCHANGES = [("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output")]
-_EXCHANGES += [("instruction", "response"), ("input", "output")]
-# After `text`, which release 1 took where a row had both.
-_RARER_EXCHANGES = [("question", "response"), ("query", "response")]
 _PREFERENCES = [("chosen", "rejected"), ("preferred_output", "non_preferred_output")]
 _PREFERENCES += [("chosen_response", "rejected_response"), ("response", "rejected_response")]
 # Arguments of `apply_chat_template` itself, which would not reach the template as variables.
@@ -59,16 +63,10 @@ class Layout:
             return _of_preferences(row, named)
         if named:
             return Layout(**named, is_plain="text" in named)  # type: ignore[arg-type]
-        if messages := _first(row, _MESSAGES):
-            return Layout(messages=messages)
-        if exchange := _first_pair(row, _EXCHANGES):
-            return Layout(None, *exchange)
-        if text := _first(row, ("text",)):
-            return Layout(text=text, is_plain=True)
-        if exchange := _first_pair(row, _RARER_EXCHANGES):
-            return Layout(None, *exchange)
+        if usual := usual_columns(row):
+            return Layout(**usual, is_plain="text" in usual)  # type: ignore[arg-type]
         remedy = "Name them with --prompt-column and --response-column, or --messages-column, or --text-column"
-        if _first_pair(row, _PREFERENCES):
+        if first_pair(row, _PREFERENCES):
             remedy = f"For preferences, give --objective dpo. Otherwise: {remedy}"
         raise InputError(f"{row[WHERE]} is in no known layout. Its columns are: {_columns(row)}. {remedy}")
 
@@ -194,27 +192,18 @@ def has_preferences(source: Source) -> bool:
 
 
 def _of_preferences(row: Row, named: dict[str, str]) -> Layout:
-    messages = named.get("messages") or (None if named else _first(row, _MESSAGES))
-    prompt = None if messages else named.get("prompt") or _first(row, _PROMPTS)
-    if pair := _first_pair(row, _PREFERENCES):
+    messages = named.get("messages") or (None if named else first_column(row, MESSAGE_COLUMNS))
+    prompt = None if messages else named.get("prompt") or first_column(row, _PROMPTS)
+    if pair := first_pair(row, _PREFERENCES):
         is_plain = not (messages or prompt) and not _holds_messages(row[pair[0]])
         return Layout(messages, prompt, pair[0], rejected=pair[1], is_plain=is_plain)
-    if messages and (rejected := _first(row, ("rejected_response",))):
+    if messages and (rejected := first_column(row, ("rejected_response",))):
         return Layout(messages, rejected=rejected)
-    if (both := _first(row, ("output",))) and isinstance(row[both], list):
+    if (both := first_column(row, ("output",))) and isinstance(row[both], list):
         return Layout(messages, prompt, both, rejected=both)
     raise InputError(
         f"--objective dpo needs the columns chosen and rejected, and {row[WHERE]} has: {_columns(row)}. Rename them"
     )
-
-
-def _first(row: Row, names: tuple[str, ...]) -> str | None:
-    return next(filter(None, (find_column(columns_of(row), name) for name in names)), None)
-
-
-def _first_pair(row: Row, pairs: list[tuple[str, str]]) -> tuple[str, str] | None:
-    found = ((_first(row, (first,)), _first(row, (second,))) for first, second in pairs)
-    return next(((first, second) for first, second in found if first and second), None)
 
 
 def _columns(row: Row) -> str:

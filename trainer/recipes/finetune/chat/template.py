@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from trainer.errors import InputError
-from trainer.messages import listing
+from trainer import InputError
 from trainer.recipes.finetune.chat.additions import ADDITIONS
 from trainer.recipes.finetune.chat.messages import Call, Conversation, Message, shared_length
 from trainer.recipes.finetune.chat.rendering import MARK, QUESTION, TOOL, Refused, Renderer, tool_named
+from trainer.recipes.kit import listing
 
 _THINK, _THOUGHT = "<think>", "</think>"
 # Some templates write today's date into the prompt, which would make a run depend on the day.

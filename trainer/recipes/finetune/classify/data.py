@@ -11,18 +11,28 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from trainer.data.records import Tally
-from trainer.errors import InputError
-from trainer.messages import say, tallies
-from trainer.predict.classes import Numbering, label_text, sorted_classes
+from trainer import InputError
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import list_column, spelling_of
 from trainer.recipes.finetune.examples import refuse_unembedded
-from trainer.sources.cache import cached_json
-from trainer.sources.prepared import PreparedRows, in_groups, prepared
-from trainer.sources.rows import Row, choose_column, columns_of, find_column
-from trainer.sources.source import Source
+from trainer.recipes.kit import (
+    Numbering,
+    PreparedRows,
+    Row,
+    Source,
+    Tally,
+    cached_json,
+    choose_column,
+    columns_of,
+    find_column,
+    in_groups,
+    label_text,
+    prepared,
+    say,
+    sorted_classes,
+    tallies,
+)
 
 MOST_CLASSES = 10_000
 _TEXTS = ("text", "sentence", "content", "review", "comment", "message")

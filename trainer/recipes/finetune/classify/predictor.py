@@ -5,19 +5,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.errors import InputError
-from trainer.messages import warn
-from trainer.predict.classes import class_predictions
-from trainer.predict.predictor import Encoded, OnePass
-from trainer.predict.recipe_file import read_recipe, write_recipe
+from trainer import InputError
 from trainer.recipes.finetune import base
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.classify.data import TextEncoder
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.pretrained import from_pretrained
-from trainer.sources.files import format_of
-from trainer.sources.rows import WHERE, Row
-from trainer.sources.splits import open_sources
+from trainer.recipes.kit import (
+    WHERE,
+    Encoded,
+    Field,
+    Form,
+    OnePass,
+    Row,
+    class_predictions,
+    format_of,
+    from_pretrained,
+    open_sources,
+    read_recipe,
+    warn,
+    write_recipe,
+)
 
 KIND = "AutoModelForSequenceClassification"
 _BATCH = 32
@@ -80,6 +87,12 @@ class TextPredictor(OnePass):
         is_a_line = len(self.columns) == 1 and fields.look(self.columns[0]) is None and "text" in row
         cells = ((fields.required(name), name) for name in (["text"] if is_a_line else self.columns))
         return ["" if value is None else fields.text(value, name) for value, name in cells]
+
+    def from_a_request(self, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    def form(self) -> Form:
+        return Form([Field(name, "text") for name in self.columns], "Classify")
 
     def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return tuple(batch[name] for name in self.encoder.names)

@@ -5,20 +5,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.data.indexed import hold_out
-from trainer.errors import InputError, require
-from trainer.messages import listing, say, warn
-from trainer.predict.classes import classification_sums, confusion_counts, macro_f1, sorted_classes
-from trainer.predict.recipe_file import read_recipe
+from trainer import InputError
 from trainer.recipes.finetune import base
 from trainer.recipes.finetune.classify.data import LabelledTexts, load_texts
 from trainer.recipes.finetune.classify.predictor import TextPredictor, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.step import traits_of
-from trainer.recipes.pretrained import from_pretrained
-from trainer.sources.source import Source
-from trainer.sources.splits import Splits
-from trainer.task import Earlier, RecipeTask
+from trainer.recipes.finetune.step import hints_for
+from trainer.recipes.kit import (
+    Earlier,
+    RecipeTask,
+    Source,
+    Splits,
+    classification_sums,
+    confusion_counts,
+    from_pretrained,
+    hold_out,
+    listing,
+    macro_f1,
+    read_recipe,
+    require,
+    say,
+    sorted_classes,
+    warn,
+)
 
 _MOST_FRACTIONS = 10
 
@@ -39,7 +48,8 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
         f"predicting {first.label!r}, {len(classes)} classes ({listing(classes, 10)}), from "
         f"{' and '.join(map(repr, first.columns))}, cut at {predictor.encoder.context} tokens"
     )
-    return replace(task_for(predictor, config, splits), new_head=known not in (None, classes))
+    task = task_for(predictor, config, splits)
+    return replace(task, hints=replace(task.hints, new_head=known not in (None, classes)))
 
 
 def _check(classes: list[str], labelled: LabelledTexts) -> None:
@@ -95,7 +105,7 @@ def task_for(predictor: TextPredictor, config: FinetuneConfig, splits: Splits) -
         show=lambda row: f"{predictor.classes[row['label']]}: {predictor.tokenizer.decode(row['tokens'].tolist())}",
         assets=predictor.save,
         save_frozen=config.method != "lora",
-        step=traits_of(config, predictor.model),
+        hints=hints_for(config, predictor.model),
     )
 
 

@@ -1,0 +1,138 @@
+"""A fine-tuned model or its adapter for `transformers` and `peft`, and a classifier also as ONNX."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.finetune.quantized import is_linear
+from trainer.recipes.kit import (
+    TRIAL_TEXTS,
+    Exporter,
+    OnnxInputs,
+    deferring,
+    from_pretrained,
+    hub_kernels,
+    lines_that_generate,
+    lines_that_load,
+    peft,
+    reader_of,
+    real,
+    stock_logits,
+    stock_model,
+    transformers,
+    with_adapter_files,
+)
+
+
+class CausalExporter(Exporter):
+    formats: tuple[str, ...] = ("transformers",)
+    own_format, may_be_large = "transformers", True
+    _kind = "AutoModelForCausalLM"
+
+    def trial_inputs(self, predictor: Any) -> list[Any]:
+        return TRIAL_TEXTS[:2]
+
+    def write_assets(self, predictor: Any, stored: Path, folder: Path, format: str | None) -> None:
+        """Anew, since a merged model has other files than its adapter."""
+        (with_adapter_files(predictor.model, predictor.save) or predictor.save)(folder)
+
+    def stock_outputs(self, predictor: Any, inputs: list[Any], folder: Path) -> Tensor:
+        return stock_logits(self._stock_model(predictor, folder), predictor, inputs, folder)
+
+    def stock_usage(self, predictor: Any, folder: Path) -> str:
+        stops = '\nbase.generation_config = GenerationConfig.from_pretrained(".")  # where it learnt to stop'
+        return self._usage(predictor, folder, lines_that_generate(predictor.converses), stops, "GenerationConfig")
+
+    def _base_options(self, predictor: Any) -> dict[str, Any]:
+        """What an adapter's base model must be told, since peft's files have no place for it."""
+        return {"dtype": "bfloat16" if predictor.config.base_dtype == "bf16" else "float32"}
+
+    def _stock_model(self, predictor: Any, folder: Path) -> Any:
+        if reader_of(folder) == "transformers":
+            return stock_model(self._kind, folder)
+        settings, options = peft().PeftConfig.from_pretrained(folder), self._base_options(predictor)
+        if is_quantized := predictor.config.quantize:
+            rounding = transformers("this export").BitsAndBytesConfig(**_quantization(predictor))
+            options |= {"quantization_config": rounding, "device_map": "cpu"}
+        with deferring(not is_quantized), hub_kernels.unless_asked_for():
+            base = from_pretrained(self._kind, settings.base_model_name_or_path, revision=settings.revision, **options)
+            model = peft().PeftModel.from_pretrained(base, folder, torch_device="cpu").eval()
+        for layer in model.modules():
+            # In eval mode on a CPU with AVX-512, bitsandbytes multiplies in bf16, and refuses some shapes.
+            layer.training = hasattr(layer, "quant_state")
+        return model
+
+    def _usage(self, predictor: Any, folder: Path, using: str, after_an_adapter: str = "", *names: str) -> str:
+        if reader_of(folder) == "transformers":
+            return lines_that_load(self._kind, using)
+        settings = predictor.model.peft_config["default"]
+        options = ({"revision": settings.revision} if settings.revision else {}) | self._base_options(predictor)
+        arguments = [repr(settings.base_model_name_or_path), *(f"{name}={value!r}" for name, value in options.items())]
+        if predictor.config.quantize:
+            rounding = ", ".join(f"{name}={value!r}" for name, value in _quantization(predictor).items())
+            arguments.append(f"quantization_config=BitsAndBytesConfig({rounding})")
+            names = ("BitsAndBytesConfig", *names)
+        lines = "".join(f"    {argument},\n" for argument in arguments)
+        loading = f'base = {self._kind}.from_pretrained(\n{lines})\nmodel = PeftModel.from_pretrained(base, ".")'
+        return lines_that_load(self._kind, using, loading + after_an_adapter, "from peft import PeftModel\n", names)
+
+
+class ClassifierExporter(CausalExporter):
+    formats = ("transformers", "onnx")
+    _kind = "AutoModelForSequenceClassification"
+
+    def trial_inputs(self, predictor: Any) -> list[Any]:
+        return [[text, TRIAL_TEXTS[at - 1]][: len(predictor.columns)] for at, text in enumerate(TRIAL_TEXTS)]
+
+    def _base_options(self, predictor: Any) -> dict[str, Any]:
+        head = {"id2label": dict(enumerate(predictor.classes)), "pad_token_id": predictor.tokenizer.pad_token_id}
+        return super()._base_options(predictor) | head | {"ignore_mismatched_sizes": True}
+
+    def stock_outputs(self, predictor: Any, inputs: list[Any], folder: Path) -> Tensor:
+        return real(self._stock_model(predictor, folder)(**_tokenised(inputs, folder, "pt")).logits).float()
+
+    def stock_usage(self, predictor: Any, folder: Path) -> str:
+        using = f"""inputs = tokenizer({_texts(predictor)}, truncation=True, return_tensors="pt").to(model.device)
+print(model.config.id2label[model(**inputs).logits.argmax().item()])"""
+        return self._usage(predictor, folder, using)
+
+    def onnx_inputs(self, predictor: Any) -> OnnxInputs:
+        lines = f"""tokenizer = Tokenizer.from_file("tokenizer.json")
+tokenizer.enable_truncation({predictor.encoder.context})
+tokenizer.enable_padding(pad_id={predictor.tokenizer.pad_token_id})
+batch = tokenizer.encode_batch([({_texts(predictor)})])
+names = {dict(zip(predictor.encoder.names, ("ids", "attention_mask", "type_ids"), strict=False))!r}
+inputs = {{name: np.array([getattr(text, part) for text in batch]) for name, part in names.items()}}"""
+        return OnnxInputs(predictor.encoder.names, {0: "batch", 1: "tokens"}, "from tokenizers import Tokenizer", lines)
+
+    def onnx_feed(self, predictor: Any, inputs: list[Any], folder: Path) -> dict[str, np.ndarray]:
+        batch = _tokenised(inputs, folder, "np")
+        return {name: batch[name] for name in predictor.encoder.names}
+
+
+def exporter(config: FinetuneConfig) -> Exporter:
+    return ClassifierExporter() if config.objective == "classify" else CausalExporter()
+
+
+def _tokenised(inputs: list[Any], folder: Path, framework: str) -> Any:
+    tokenizer, columns = from_pretrained("AutoTokenizer", folder), map(list, zip(*inputs, strict=True))
+    return tokenizer(*columns, padding=True, truncation=True, return_tensors=framework)
+
+
+def _texts(predictor: Any) -> str:
+    return '"A text", "and its pair"' if len(predictor.columns) == 2 else '"A text"'
+
+
+def _quantization(predictor: Any) -> dict[str, Any]:
+    """The arguments of the `BitsAndBytesConfig` that rounds as the run did."""
+    plain = (n for n, m in predictor.base.named_modules() if is_linear(m) and not hasattr(m, "packed"))
+    outer = {name.partition(".original_module")[0].partition(".modules_to_save")[0] for name in plain}
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "llm_int8_skip_modules": sorted({name.removesuffix(".base_layer") for name in outer if ".lora_" not in name}),
+    }
