@@ -52,6 +52,7 @@ BENCHMARKS = {
     "streams": streams.measure,
     "saves": saves.measure,
     "store-saves": saves.on_a_store,
+    "evaluation-saves": saves.before_evaluations,
     "same-bits": same_bits.measure,
     "large-model": large_model.measure,
     "cluster-plan": cluster_plan.measure,

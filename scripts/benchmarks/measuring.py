@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
+from trainer.process.host import owning_the_process
+
 Figures = dict[str, float]
 
 
@@ -19,7 +21,8 @@ def _serve(work: Callable[[Any], Any], channel: Any) -> None:
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     try:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        # Our runs are measured as `trainer.main` has them.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, owning_the_process():
             os.chdir(scratch)
             channel.send(work(channel))
     except Exception:

@@ -69,11 +69,14 @@ def test_lost_metrics_are_named_and_change_neither_the_model_nor_the_best_step(h
     damage(folder / "metrics.jsonl", how)
     cli("inspect", folder)
     assert "metrics.jsonl has lost" in capsys.readouterr().out
-    assert trainer.load(folder, "best").step == trainer.load(config.out, "best").step
+    with pytest.raises(InputError, match="finds its best step again"):
+        trainer.load(folder, "best")
     trainer.train(lm.build, replace(config, out=folder))
     assert "metrics.jsonl has lost" in capsys.readouterr().err
     assert_same_weights(folder, config.out)
-    assert json.loads((folder / "model" / "training.json").read_text())["validation"] == {}
+    assert trainer.load(folder, "best").step == trainer.load(config.out, "best").step
+    ours, theirs = (json.loads((run / "model" / "training.json").read_text()) for run in (folder, config.out))
+    assert ours["validation"] == theirs["validation"]
     (folder / "metrics.jsonl").write_bytes(whole)
     assert points(folder) == points(config.out)
 

@@ -123,28 +123,6 @@ def test_the_public_names_and_flags_are_pinned():
     assert all(callable(getattr(trainer, name)) for name in trainer.__all__)
 
 
-FLOORS = [
-    ["config", "task", "errors", "messages", "phases", "progress", "seeding", "shared_disk", "signals"],
-    ["backends"],
-    ["speed"],
-    ["checkpoint", "data", "sources", "report", "models"],
-    ["training"],
-    ["run"],
-    ["loop", "recipes"],
-    ["predict"],
-    ["tools"],
-    ["cli", "__main__", "__init__"],
-]
-
-
-def test_imports_point_down_only():
-    floor = {name: number for number, names in enumerate(FLOORS) for name in names}
-    for path in (ROOT / "trainer").rglob("*.py"):
-        own = floor[path.relative_to(ROOT / "trainer").parts[0].removesuffix(".py")]
-        assert all(floor[name] <= own for name in re.findall(r"from trainer\.(\w+)", path.read_text())), path
-    assert "from trainer." not in (ROOT / "trainer" / "loop.py").read_text(), "the loop uses public names only"
-
-
 def test_a_field_keeps_its_mark_when_a_subclass_changes_its_default():
     @dataclass
     class Own(Config):

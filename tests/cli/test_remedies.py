@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 import samples
-from harness import ROOT, cli
+from harness import ROOT, cli, contents
 
+import trainer
 from trainer.cli.commands import command_line
 
 LM = "train lm --data a.txt --layers 1 --width 16 --context 8 --batch-size 4 --val-rows 4 --steps 2 --out run"
@@ -110,7 +111,7 @@ CASES = [
     (f"{PATIENT} --steps 9", f"{PATIENT} --steps 12 --allow-change", "Also raise (--patience)$", r"\1 3"),
     (LM, f"{TABLE} t.csv", "Give another --out", "--out other"),
     (f"{LM} --checkpoints store", f"{LM} --steps 3 --allow-change", r"Add (--checkpoints \S+)", r"\1"),
-    (LM, f"{LM} --out new --init-from run --layers 2", "", "--layers 1"),
+    (LM, f"{LM} --out new --init-from run --layers 2", "Build the same model", "--layers 1"),
     (LM, "predict run a --checkpoint 7", r"Choose last, best, or (\d+)", r"--checkpoint \1"),
     (LM, "export run out --format onnx", r"Give (--format \w+)", r"\1"),
     (LM, "evaluate run/model", "Give --data", "--data b.txt"),
@@ -236,7 +237,7 @@ REWRITTEN = [
         "Give an empty --out",
         f"{LM} --out c --checkpoints store --steps 4 --allow-change",
     ),
-    (f"{LM} && export run DIR", "export run DIR", "new|empty", "export run OTHER"),
+    (f"{LM} && export run DIR", "export run DIR", "Give a new one", "export run OTHER"),
 ]
 
 
@@ -254,8 +255,17 @@ def test_following_it_works(before, refused, remedy, followed, capsys, monkeypat
     said = refusal(refused, capsys, monkeypatch).strip()
     found = re.search(remedy, said)
     assert found, said
-    give(found.expand(followed))
-    assert "already finished" not in capsys.readouterr().out or remedy == "the run's own flags and files"
+    before, followed = contents("."), found.expand(followed)
+    give(followed)
+    said = capsys.readouterr().out
+    if remedy == "the run's own flags and files":
+        assert "already finished" in said and contents(".") == before
+    elif (last := followed.split(" && ")[-1]).startswith("train") and "--replay" not in last:
+        step, folder = re.findall(r"the model of step (\d+) is in (\S+)/model", said)[-1]
+        assert "already finished" not in said and trainer.load(folder).step == int(step) > 0
+    else:
+        shows = {"train": "saw examples", "evaluate": "loss|exact_match", "export": "the model of step", "predict": "."}
+        assert re.search(shows[last.split()[0]], said), said
 
 
 def test_a_misspelt_lora_target_beside_a_sound_one_is_named(capsys):

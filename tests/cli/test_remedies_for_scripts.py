@@ -1,5 +1,6 @@
 """The remedies that are followed by editing one's own script, or by launching it in another way."""
 
+import math
 import re
 import shlex
 import threading
@@ -91,7 +92,7 @@ CASES = [
     (
         None,
         {"outputs": lambda model, batch: {"y": batch["y"]}, "metrics": lambda _: {"f1": 1.0}, "monitor": "f2"},
-        "another --monitor and --allow-change",
+        "one of them, and --allow-change",
         {"monitor": "f1", "allow_change": True},
     ),
     (None, DIVERGING, "older than step 1, resume with --allow-change", {"lr": 1e-9, "allow_change": True}),
@@ -117,7 +118,10 @@ def test_following_it_works(before, refused, remedy, change, tmp_path, monkeypat
         train(**before)
     with pytest.raises(TrainerError, match=remedy):
         train(**refused)
-    assert train(**refused | change).step == refused.get("steps", 4)
+    result = train(**refused | change)
+    assert result.step == refused.get("steps", 4) and all(map(math.isfinite, result.metrics.values()))
+    exported, live = trainer.load(result.folder).weights, result.model.state_dict()
+    assert exported and all(torch.equal(value, live[name]) for name, value in exported.items())
 
 
 def test_a_diverged_run_goes_on_from_an_older_checkpoint(tmp_path, monkeypatch):

@@ -21,11 +21,18 @@ from trainer import Config, Stopped, TrainerError
 from trainer.checkpoint.uploads import Uploads
 from trainer.data import workers
 from trainer.process import watchdog
+from trainer.process.host import owning_the_process
 
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     return toy.train(ToyConfig(out=tmp_path_factory.mktemp("stalls") / "reference")).folder
+
+
+@pytest.fixture(autouse=True)
+def as_in_main():
+    with owning_the_process():
+        yield
 
 
 def sleep():

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import samples
-from conversations import ASKED, CALL, CALL_AS_TEXT, OPENAI, SKY, TOLD, marked, tokenizer_with, turns
+from conversations import ASKED, CALL, CALL_AS_TEXT, OPENAI, QWEN, SKY, TOLD, marked, tokenizer_with, turns
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,17 +27,6 @@ LLAMA = (
     "{% for m in messages %}<head>{{ 'ipython' if m.role == 'tool' else m.role }}</head>{% if m.tool_calls %}"
     "{{ m.tool_calls[0].function | tojson }}<eom>{% else %}{{ m.content | trim }}<eot>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<head>assistant</head>{% endif %}"
-)
-# Thoughts, empty if need be, stay only after the last question.
-QWEN = (
-    "{% set last = namespace(at=0) %}{% for m in messages %}{% if m.role == 'user' %}{% set last.at = loop.index %}"
-    "{% endif %}{% endfor %}{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set parts = m.content.split('</think>') %}"
-    "{% if m.role == 'assistant' and loop.index > last.at %}<think>"
-    "{{ m.reasoning_content or parts[:-1] | join | replace('<think>', '') }}</think>{% endif %}{{ parts[-1] }}"
-    "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
 # The system message goes into the last message if that is a question, and ids must have nine letters.
 MISTRAL = (

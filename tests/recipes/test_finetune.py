@@ -12,6 +12,7 @@ from harness import TRAIN, assert_follows, cli, curve, launcher, run, weights
 from safetensors.torch import load_file
 
 import trainer
+from trainer.formats.conversations import Release1Reader
 from trainer.recipes.finetune import causal
 from trainer.recipes.finetune import task as finetune
 from trainer.recipes.finetune.config import FinetuneConfig
@@ -230,7 +231,7 @@ def test_a_run_of_release_1_goes_on_reading_its_rows_as_it_did(home, tmp_path, m
     command = words(home, tmp_path / "run", "--data", samples.jsonl_file(tmp_path / "a.jsonl", rows))
     with monkeypatch.context() as patch:
         facts = causal.Facts
-        patch.setattr(causal, "Facts", lambda converses, **_: facts(converses))
+        patch.setattr(causal, "Facts", lambda converses, **_: facts(converses, Release1Reader))
         cli("train", *command)
     cli("train", *command, "--steps", 5, "--allow-change")
     said = capsys.readouterr().out.partition("resumed from")[0].rpartition("as release 1 did")[2]

@@ -252,7 +252,7 @@ def test_a_peft_model_in_a_users_task_is_exported_with_its_head(save_frozen, own
         stored = trainer.load(folder).weights
         torch.testing.assert_close(stored, {name: model.state_dict()[name] for name in stored})
         assert all(name in stored for name, p in model.named_parameters() if p.requires_grad)
-        assert (folder / "model.safetensors").exists() != own_config
+        assert (folder / "model.safetensors").exists() == save_frozen
 
 
 @pytest.mark.slow

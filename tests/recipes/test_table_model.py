@@ -13,7 +13,6 @@ import trainer
 from trainer.predict.recipe_file import read_recipe
 from trainer.recipes.tabular.ensemble import TabularEnsemble
 from trainer.recipes.tabular.ramps import fit_ramps
-from trainer.run.folder import RunFolder
 
 
 def noisy(path):
@@ -76,7 +75,7 @@ def test_init_from_a_release_1_run_keeps_its_model(old, tmp_path):
     assert weights(tmp_path / "run").keys() == trainer.load(old).weights.keys()
 
 
-def test_a_batch_that_was_split_for_the_former_default_keeps_its_size(tmp_path):
+def test_a_batch_that_was_split_for_another_default_is_refused_with_the_size_that_fits(tmp_path, capsys):
     flags = ["--label", "kind", "--steps", 1, "--micro-batch-size", 8, "--grad-accum", 4]
-    cli("train", "tabular", "--data", table_file(tmp_path / "a.csv"), *flags, "--out", tmp_path / "run")
-    assert RunFolder(tmp_path / "run").record()["settings"]["batch_size"] == 32
+    cli("train", "tabular", "--data", table_file(tmp_path / "a.csv"), *flags, "--out", tmp_path / "run", code=2)
+    assert "--batch-size 32 would work" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Each parser of ours reads what it is given, or gives a clear error. TRAINER_TEST_EXAMPLES lengthens the search."""
 
+import csv
 import gzip
 import io
 import json
@@ -61,9 +62,33 @@ def spoilt(draw, content):
 
 
 def read_all(name, content, **options):
-    with tempfile.TemporaryDirectory() as folder, suppress(InputError):
+    """The rows, or None after a refusal, which must name the file. Any other error fails."""
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(content)
-        assert all(isinstance(row, dict) for row in trainer.source(Path(folder, name), **options))
+        try:
+            rows = list(trainer.source(Path(folder, name), **options))
+        except InputError as refusal:
+            assert name in str(refusal)
+            return None
+    assert all(isinstance(row, dict) for row in rows)
+    return rows
+
+
+WORDS = st.text("abé字 ,;\"'\t\n", min_size=1, max_size=6).map(lambda text: f"x{text}y")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl"])
+@searching
+@given(
+    st.lists(st.fixed_dictionaries({"left": WORDS, "right": WORDS}), min_size=1, max_size=5),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_sound_text_files_give_their_rows(name, rows, encoding):
+    (writer := csv.DictWriter(table := io.StringIO(), ["left", "right"])).writeheader()
+    writer.writerows(rows)
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    text = {"a.csv": table.getvalue(), "a.json": f"[{', '.join(lines)}]", "a.jsonl": "\n".join(lines)}[name]
+    assert read_all(name, text.encode(encoding)) == rows
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl", "a.txt"])
@@ -98,7 +123,16 @@ def sound_files():
 
 @pytest.mark.parametrize("name", ["a.tar", "a.parquet", "a.arrow", "a.xlsx", "a.jsonl.gz"])
 def test_binary_files(name):
-    searching(given(spoilt(sound_files()[name]))(lambda content: read_all(name, content)))()
+    rows = read_all(name, sound := sound_files()[name])
+    assert len(rows) == {"a.tar": 1, "a.xlsx": 1, "a.jsonl.gz": 9}.get(name, 2)
+
+    @searching
+    @given(spoilt(sound))
+    def read(content):
+        found = read_all(name, content)
+        assert name != "a.jsonl.gz" or found in (None, rows), "gzip has a checksum"
+
+    read()
 
 
 @pytest.mark.parametrize(

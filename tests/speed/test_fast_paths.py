@@ -315,7 +315,9 @@ def test_buffers_of_mixed_types_are_copied_a_type_at_a_time(monkeypatch):
     module, usual, lists = nn.Module(), torch._foreach_copy_, []
     for name, dtype in (("a", torch.float32), ("b", torch.bfloat16), ("c", torch.float32)):
         module.register_buffer(name, torch.zeros(2, dtype=dtype))
-    monkeypatch.setattr(torch, "_foreach_copy_", lambda to, of: lists.append({t.dtype for t in to}) or usual(to, of))
+    monkeypatch.setattr(
+        "trainer.parallel.buffers.foreach_copy_", lambda to, of: lists.append({t.dtype for t in to}) or usual(to, of)
+    )
     unflatten(torch.arange(6.0), [(module, name) for name in "abc"])
     assert torch.cat(list(module.buffers())).tolist() == list(range(6)) and list(map(len, lists)) == [1, 1]
 

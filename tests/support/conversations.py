@@ -49,3 +49,16 @@ def marked(row, template=samples.CHATML, context=2000, counts=None, tokenizer=No
     encoder = (PairEncoder if layout.rejected else ChatEncoder)(chat, layout, context)
     examples = encoder([row], Tally(False, counts=Counter() if counts is None else counts))
     return [marked_text(example, tokenizer) for example in examples]
+
+
+# Thoughts, empty if need be, stay only after the last question.
+QWEN = (
+    "{% set last = namespace(at=0) %}{% for m in messages %}{% if m.role == 'user' %}{% set last.at = loop.index %}"
+    "{% endif %}{% endfor %}{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set parts = m.content.split('</think>') %}"
+    "{% if m.role == 'assistant' and loop.index > last.at %}<think>"
+    "{{ m.reasoning_content or parts[:-1] | join | replace('<think>', '') }}</think>{% endif %}{{ parts[-1] }}"
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)

@@ -59,11 +59,13 @@ def rows(count, seed):
 
 
 class Job:
-    """The shipped loop, with a method at each place where users edit it."""
+    """The loop of releases 1 and 2, with a method at each place where users edit it."""
 
     settings = ()
     sets_the_rate = True
     width = 40
+    evaluates_inline = True
+    """Else it is today's loop, which hands `evaluate` to `run.continues`."""
 
     def build(self, config):
         return trainer.Task(
@@ -128,7 +130,7 @@ class Job:
             named = self.prepare()
             self.step = run.restore(self.model, self.optimizer, **named)
             self.before_the_loop()
-            while run.continues(self.step):
+            while run.continues(self.step, None if self.evaluates_inline else lambda _: self.evaluate()):
                 self.top()
                 self.reach("top")
                 for group in self.optimizer.param_groups if self.sets_the_rate else ():
@@ -138,7 +140,7 @@ class Job:
                 self.learn(list(micro_batches))
                 self.step = run.advance(count)
                 run.log(self.step, {"train/lr": self.optimizer.param_groups[-1]["lr"]})
-                if run.due(self.step, config.eval_every):
+                if self.evaluates_inline and run.due(self.step, config.eval_every):
                     self.evaluate()
                 if run.due(self.step, config.save_every) or run.wants_save:
                     run.save(self.step)

@@ -24,8 +24,8 @@ def upgrade_state(state: Json) -> Json:
     state = _RUN | _MODEL | _OPTIMIZER | {"is_interim": False} | state
     for kind, defaults in (("learners", _MODEL), ("optimizers", _OPTIMIZER)):
         state[kind] = {name: defaults | own for name, own in state[kind].items()}
+    state["parts"].get("best", {}).setdefault("last", None)
     if state["format"] == 1:
-        state["parts"]["best"].setdefault("last", None)
         sums = state["parts"]["ledger"]  # it had one divisor for all
         sums["counts"] = dict.fromkeys(sums["sums"], sums.pop("count")) | {"grad_norm": sums.pop("good_steps")}
         sums["sums"]["grad_norm"] = sums.pop("grad_norms")

@@ -30,8 +30,9 @@ _SETTINGS_SINCE_RELEASE_2: dict[str, Json] = {
 
 def upgrade_record(record: Json) -> Json:
     """config.json. A run from before there were fast paths goes on without them, since they round otherwise."""
-    older = {"order": 1, "defaults": 1, "choices": {"adds_fast_paths": False}}
-    return older | {"trains_with_assets": bool(record["recipe"])} | record
+    older: Json = {"order": 1, "defaults": 1, "choices": {"adds_fast_paths": False}}
+    older["trains_with_assets"] = bool(record["recipe"])
+    return record | {key: value for key, value in older.items() if key not in record}
 
 
 def lineage(record: Json | None) -> Json:

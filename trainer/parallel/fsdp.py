@@ -38,9 +38,7 @@ def offloads() -> bool:
     return asked_strategy() == "FSDP" and env_flag("FSDP_OFFLOAD_PARAMS")
 
 
-def make_plugin(on_cpu: bool) -> FullyShardedDataParallelPlugin:
-    from torch.distributed.fsdp import CPUOffloadPolicy
-
+def refuse_unsupported_settings() -> None:
     if os.environ.get("FSDP_VERSION", "1") != "2":
         raise InputError(
             "the launcher asks for FSDP version 1, and only version 2 is supported. Launch with "
@@ -50,6 +48,11 @@ def make_plugin(on_cpu: bool) -> FullyShardedDataParallelPlugin:
         raise InputError(
             "fsdp_activation_checkpointing_offload is not supported. Set it to false in the launcher's config"
         )
+
+
+def make_plugin(on_cpu: bool) -> FullyShardedDataParallelPlugin:
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
     if env_flag("FSDP_CPU_RAM_EFFICIENT_LOADING"):
         say("fsdp_cpu_ram_efficient_loading is not used: with trainer.deferred_init each process loads its shard alone")
         # Or transformers would leave the weights of every process but the first empty.

@@ -50,6 +50,8 @@ def new_accelerator(config: Config, stored_precision: Callable[[], str | None]) 
     accumulation = _accumulation(config, launch)
 
     parallelism = asked_parallelism(strategy)
+    if strategy == "FSDP":
+        fsdp.refuse_unsupported_settings()
     if strategy != "single":
         try:
             with Watchdog(config, WatchedWork()), waiting_for("the job's other processes to start"):

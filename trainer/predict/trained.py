@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.catalog import RECIPES, recipe_configs, recipe_part
+from trainer.catalog import recipe_configs, recipe_part
 from trainer.checkpoint.export import (
     StateDict,
     checkpoint_others,
@@ -25,6 +25,7 @@ from trainer.checkpoint.raw_tensor_file import MODEL_REMEDY
 from trainer.data.opening import Single, open_data, validation_fingerprint
 from trainer.devices.device import default_device
 from trainer.errors import InputError, refuse_other_names
+from trainer.formats.checkpoints import upgrade_state
 from trainer.formats.streams import stream_reader
 from trainer.lazy import deferred
 from trainer.lazy.stored import Stored
@@ -39,7 +40,7 @@ from trainer.predict.remedies import remedies_after_training
 from trainer.predict.sampling import Sampling
 from trainer.predict.scores import scores_of
 from trainer.process.host import restoring
-from trainer.report.metrics import best_record, read_metrics
+from trainer.report.metrics import best_record, loss_of_lines, read_metrics
 from trainer.run.folder import RunFolder, require_sound_assets
 from trainer.run.warm_start import open_checkpoint
 from trainer.sources.options import DataConfig
@@ -93,9 +94,10 @@ def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -
     if not kept:
         raise InputError(f"{folder.path} has no checkpoint yet. Train it further")
     if wanted == "best":
-        scored = [line for line in read_metrics(folder.path) if line["step"] in kept]
+        lines = read_metrics(folder.path)
         with suppress(OSError, ValueError, KeyError):
-            return kept[_recorded_best(folder, kept[max(kept)], scored)]
+            return kept[_recorded_best(folder, kept[max(kept)], lines)]
+        scored = [line for line in lines if line["step"] in kept]
         if (best := best_record(scored, record["settings"]["monitor"])) is None:
             raise InputError(f"no checkpoint of {folder.path} has been evaluated, so none is the best. Choose last")
         return kept[best["step"]]
@@ -107,9 +109,13 @@ def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -
 
 def _recorded_best(folder: RunFolder, newest: Location, lines: list[dict[str, Any]]) -> int:
     """By the run's own records, which outlast damage to its metrics. A checkpoint is older than its own evaluation."""
-    state, summary = disk.read_json(newest / STATE), folder.summary() or {}
+    state, summary = upgrade_state(disk.read_json(newest / STATE)), folder.summary() or {}
     if summary.get("run_step") == state["step"] and "best_step" in summary:
         return summary["best_step"]
+    if state["evaluation_owed"] and (
+        loss := loss_of_lines(folder.path, lines, state["step"] - 1, state["lines_before"])
+    ):
+        raise InputError(f"{loss}. Or give the run's command, which finds its best step again")
     best, own = state["parts"]["best"], (line for line in lines if line["step"] == state["step"])
     tag, sign, _ = best["basis"]
     scores = [sign * line[tag] for line in own if line.get(tag) is not None]
@@ -150,7 +156,7 @@ class Trained:
         return {name: _tensors(state) for name, state in self._stored_others.items()}
 
     def _config(self, stored: dict[str, Any]) -> DataConfig:
-        if self._saved is None or self.recipe not in RECIPES:
+        if self._saved is None or self.recipe not in recipe_configs():
             raise InputError(
                 "this run is of your own script, whose model only that script can build. In Python: "
                 "model.load_state_dict(trainer.load(RUN).weights)"
@@ -275,7 +281,7 @@ class Trained:
         """Write the model and its card into a new or empty folder, and check it. See `trainer export`."""
         # A program may have changed the state dicts, if it has read them.
         weights, others = vars(self).get("weights", self._stored), vars(self).get("others", self._stored_others)
-        config = self._config({}) if self.recipe in RECIPES else None
+        config = self._config({}) if self.recipe in recipe_configs() else None
         exported = Exported(
             weights, others, self._assets, self._summary, config, partial(self._load_predictor, weights)
         )

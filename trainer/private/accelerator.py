@@ -33,6 +33,7 @@ class AccelerateState:
 
 
 def is_prepared(thing: Any) -> bool:
+    """`prepare` may return the object itself, so its type does not tell."""
     return getattr(thing, "_is_accelerate_prepared", False)
 
 

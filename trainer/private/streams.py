@@ -13,12 +13,15 @@ Step = Any
 
 
 class Insides(NamedTuple):
+    """What a dataset is made of."""
+
     tree: Step
     formatting: Any
     split_by_node: Any
 
 
 def insides_of(dataset: Any) -> Insides:
+    """None of these has a public getter."""
     return Insides(dataset._ex_iterable, dataset._formatting, dataset._distributed)
 
 
@@ -85,10 +88,12 @@ class SourceRows(steps._BaseExamplesIterable):
 
 
 def steps_below(step: Step) -> list[Step]:
+    """A step holds one or several, under different names."""
     return [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
 
 
 def walk_steps(step: Step) -> Iterator[Step]:
+    """The step, and all below it."""
     yield step
     for inner in steps_below(step):
         yield from walk_steps(inner)

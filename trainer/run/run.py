@@ -117,6 +117,7 @@ class Run:
 
     def _clear_up(self, config: Config, error: BaseException | None) -> None:
         self._watchdog.is_clearing_up = self._requests.is_clearing_up = True
+        self._evaluate = None  # it may refer to this run, and a cycle would keep the model until Python collects it
         if error is not None:
             self._requests.is_answered = True
             # Code that was interrupted may have made another error of it.

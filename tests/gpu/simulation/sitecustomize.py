@@ -5,5 +5,5 @@ from pathlib import Path
 
 import simulated
 
-runpy.run_path(str(Path(__file__).parent.parent / "startup" / "sitecustomize.py"))  # which this file hides
+runpy.run_path(str(Path(__file__).parents[2] / "support" / "startup" / "sitecustomize.py"))  # which this file hides
 simulated.install()
