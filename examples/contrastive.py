@@ -65,7 +65,7 @@ def train(build, config):
         step = run.restore(model, optimizer)
         shares = accelerator.gradient_accumulation_steps * accelerator.num_processes
 
-        while run.continues(step):
+        while run.continues(step, run.evaluate):
             lr = trainer.learning_rate(step, config)
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
@@ -92,8 +92,6 @@ def train(build, config):
 
             if run.due(step, config.log_every):
                 run.log(step, {"train/lr": lr})
-            if run.due(step, config.eval_every):
-                run.evaluate(step)
             if run.due(step, config.save_every) or run.wants_save:
                 run.save(step)
 

@@ -78,7 +78,7 @@ def train(build, config):
             return F.softplus(-critic(generator(batch["noise"]))).sum()
 
         turns = [(critic, critic_optimizer, "critic_loss", critic_loss), (generator, optimizer, "loss", generator_loss)]
-        while run.continues(step):
+        while run.continues(step, run.evaluate):
             lr = trainer.learning_rate(step, config)
             micro_batches, count = next(run.batches)
             micro_batches = list(micro_batches)  # both models see them
@@ -99,8 +99,6 @@ def train(build, config):
 
             if run.due(step, config.log_every):
                 run.log(step, {"train/lr": lr})
-            if run.due(step, config.eval_every):
-                run.evaluate(step)
             if run.due(step, config.save_every) or run.wants_save:
                 run.save(step)
 

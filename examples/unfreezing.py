@@ -39,7 +39,10 @@ def train(build, config):
         *layers, _ = task.model
         unfreeze_at = {number * config.unfreeze_every: layer for number, layer in enumerate(reversed(layers), 1)}
 
-        while run.continues(step):
+        def evaluate(step):
+            plateau.step(run.evaluate(step)["val/loss"])
+
+        while run.continues(step, evaluate):
             if step in unfreeze_at:
                 unfreeze_at[step].requires_grad_(True)  # it joins the optimizer, and a resume remembers that
 
@@ -58,8 +61,6 @@ def train(build, config):
 
             if run.due(step, config.log_every):
                 run.log(step, {"train/lr": optimizer.param_groups[0]["lr"]})
-            if run.due(step, config.eval_every):
-                plateau.step(run.evaluate(step)["val/loss"])
             if run.due(step, config.save_every) or run.wants_save:
                 run.save(step)
 

@@ -16,6 +16,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # a test runs release 2 from its commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

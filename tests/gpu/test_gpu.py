@@ -22,6 +22,7 @@ import trainer
 from trainer.checkpoint.staging import Staging
 from trainer.data.placement import pinned, to_device
 from trainer.devices import device
+from trainer.parallel.optimizer import _obeys_found_inf
 from trainer.recipes.tabular.mlp import MLPBlock
 
 pytestmark = pytest.mark.gpu
@@ -84,7 +85,7 @@ def test_a_step_that_is_not_finite_changes_nothing(kernel, precision, tmp_path, 
     if "ignores" in kernel:  # as on MPS in torch 2.11
         usual = torch._fused_adamw_
         monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: usual(*a, **k | {"found_inf": None}))
-        monkeypatch.setattr(device, "_obeys_found_inf", device._obeys_found_inf.__wrapped__)
+        monkeypatch.setattr("trainer.parallel.optimizer._obeys_found_inf", _obeys_found_inf.__wrapped__)
 
     def build(config):
         return replace(toy.build(config), optimizer=momentum_sgd if kernel == "SGD" else None)

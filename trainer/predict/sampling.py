@@ -8,8 +8,6 @@ from torch import Tensor
 
 from trainer.errors import InputError
 
-"""The target of a position that is not learnt."""
-
 
 @dataclass(frozen=True)
 class Sampling:

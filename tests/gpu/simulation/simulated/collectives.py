@@ -78,7 +78,7 @@ def _on_host(value):
 
 
 def install():
-    dist.Strategy.register_backend(BACKEND, Group, devices=[NAME])
+    dist.Backend.register_backend(BACKEND, Group, devices=[NAME])
     _adapt_accelerate()
     _adapt_ddp()
     _adapt_fsdp()
