@@ -20,8 +20,8 @@ from safetensors.torch import load_file
 from toy import ToyConfig
 
 import trainer
-from trainer import InputError, Stopped
-from trainer.checkpoint import tree, writer
+from trainer import InputError, Stopped, tree
+from trainer.checkpoint import writer
 from trainer.checkpoint.manifest import find_damage, list_checkpoints
 
 FILES = ["manifest.json", "state.json", "rank-00000.json", "rank-00000.safetensors"]

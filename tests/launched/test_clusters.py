@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -217,4 +218,4 @@ def test_a_folder_of_the_same_name_on_each_machines_own_disk_is_refused(tmp_path
             outputs.append(
                 ranks.enter_context(started(sys.executable, TOY, "--out", "run", env=env, cwd=tmp_path / str(rank)))
             )
-        assert "rank 1 cannot see --out run" in outputs[0].communicate(timeout=120)[0]
+        assert re.search(r"rank 1 cannot see --out \S*/run\.", outputs[0].communicate(timeout=120)[0])

@@ -218,15 +218,15 @@ def test_a_stall_is_named_and_neither_the_run_nor_the_process_is_ended(in_a_thre
 @pytest.mark.slow
 def test_a_run_that_stands_in_a_debugger_is_not_stalled(tmp_path):
     program = f"""
-import io, pdb, sys, time, toy, trainer
+import io, pdb, sys, time, pathlib, toy, trainer, torch._dynamo, trainer.loop
 class Slow(io.StringIO):
     def readline(self):
-        time.sleep(3)
+        time.sleep(5)
         return "continue\\n"
 def build(config):
     pdb.Pdb(stdin=Slow(), stdout=sys.stdout, nosigint=True).set_trace()
     return toy.regression()
-trainer.main(build, trainer.Config(out={str(tmp_path)!r}, steps=2, stall_timeout="1s"))
+trainer.main(build, trainer.Config(out=pathlib.Path({str(tmp_path)!r}), steps=2, stall_timeout="3s"))
 """
     assert "stood still" not in run(sys.executable, "-c", program)
 

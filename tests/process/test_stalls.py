@@ -66,26 +66,53 @@ def with_a_transform_that(waits, at=80):
     return build
 
 
+STREAMED = {"stream": True, "rows": 300, "shuffle_window": 12}
+
+
+@pytest.fixture(scope="module")
+def streamed(tmp_path_factory):
+    return toy.train(ToyConfig(out=tmp_path_factory.mktemp("stalls") / "streamed", **STREAMED)).folder
+
+
+def with_a_stream_that(waits):
+    """Its 80th row belongs to step 7."""
+
+    class Waiting(toy.Rows):
+        def __iter__(self):
+            return (waits() if row["id"] == 79 else row for row in self.rows)
+
+    return lambda config: replace(toy.build(config), train_data=Waiting(toy.make_rows(0, config.rows)))
+
+
 @pytest.mark.parametrize("waits", [sleep, spin])
-def test_a_stalled_batch_is_named_and_the_run_ends_with_its_stack_and_a_checkpoint(waits, reference, tmp_path, capsys):
-    config = ToyConfig(out=tmp_path, stall_timeout="3s")
+def test_a_stalled_batch_is_named_and_the_run_ends_with_its_stack_and_a_checkpoint(waits, streamed, tmp_path, capsys):
+    config = ToyConfig(out=tmp_path, stall_timeout="3s", **STREAMED)
     with pytest.raises(TrainerError, match=r"stalled in step 7, for --stall-timeout 3s: it waits for the next batch"):
-        toy.train(config, with_a_transform_that(waits))
+        toy.train(config, with_a_stream_that(waits))
     said = capsys.readouterr().err
     assert "warning: the run has stood still" in said and f"in {waits.__name__}\n" in said
     assert checkpoints(tmp_path)[-1] == 6
     toy.train(config)
-    assert_identical(tmp_path, reference)
+    assert_identical(tmp_path, streamed)
 
 
 @pytest.mark.parametrize("waits", [sleep, spin, lambda: catch_everything(sleep)], ids=["sleep", "spin", "caught"])
-def test_a_stop_during_a_stalled_batch_saves_the_step_before(waits, reference, tmp_path, monkeypatch):
+def test_a_stop_during_a_stalled_batch_saves_the_step_before(waits, streamed, tmp_path, monkeypatch):
     monkeypatch.setattr(watchdog, "CUT_SECONDS", 0)
-    config = ToyConfig(out=tmp_path)
+    config = ToyConfig(out=tmp_path, **STREAMED)
     with pytest.raises(Stopped, match="at step 6 by the stop file, with a checkpoint"):
-        toy.train(config, with_a_transform_that(lambda: (tmp_path / "STOP").touch() or waits()))
+        toy.train(config, with_a_stream_that(lambda: (tmp_path / "STOP").touch() or waits()))
     toy.train(config)
-    assert_identical(tmp_path, reference)
+    assert_identical(tmp_path, streamed)
+
+
+def test_a_stop_during_a_stalled_transform_leaves_the_last_checkpoint(reference, tmp_path, monkeypatch):
+    """Without workers it runs inside the step, after lines of the loop that a resume would repeat."""
+    monkeypatch.setattr(watchdog, "CUT_SECONDS", 0)
+    with pytest.raises(Stopped, match="in step 7, where the run had stalled"):
+        toy.train(ToyConfig(out=tmp_path), with_a_transform_that(lambda: (tmp_path / "STOP").touch() or sleep()))
+    assert checkpoints(tmp_path)[-1] == 5
+    assert_identical(toy.train(ToyConfig(out=tmp_path)).folder, reference)
 
 
 def test_a_stop_during_a_stalled_step_leaves_the_last_checkpoint(reference, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from trainer import catalog
 PACKAGE = ROOT / "trainer"
 LAYERS = [  # from the bottom up
     *("first_use", "scoped", "errors", "messages", "config", "task", "seeding", "catalog", "private", "process"),
-    *("storage", "devices", "lazy", "parallel", "speed", "data", "sources", "formats", "checkpoint", "report"),
+    *("storage", "devices", "tree", "lazy", "parallel", "speed", "data", "sources", "formats", "checkpoint", "report"),
     *("training", "run", "loop", "predict", "recipes", "cli", "__main__"),
 ]
 # Documented names of the standard library, and keys of other libraries' files.

@@ -387,14 +387,13 @@ def test_a_mounted_store_is_not_taken_for_a_free_run_folder_nor_the_reverse(tmp_
     assert trainer.load(store).step == 5
 
 
-def test_a_scripts_own_setting_of_that_name_is_no_store(tmp_path, monkeypatch):
+def test_a_scripts_own_setting_of_that_name_is_refused(tmp_path):
     @dataclass
     class Own(trainer.Config):
         checkpoints: int = 3
 
-    monkeypatch.chdir(tmp_path)
-    trainer.train(toy.regression(), Own(out=tmp_path / "run", steps=1))
-    assert checkpoints(tmp_path / "run") == [1] and len(list(tmp_path.iterdir())) == 1
+    with pytest.raises(trainer.InputError, match="give it another name"):
+        trainer.train(toy.regression(), Own(out=tmp_path / "run", steps=1))
 
 
 def test_a_url_as_the_run_folder_is_refused_with_the_flag_to_use(capsys):

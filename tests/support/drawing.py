@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer import Task
-from trainer.checkpoint import tree
+from trainer import Task, tree
 from trainer.data.batches import Batches
 from trainer.data.opening import open_data
 from trainer.data.stream import Shards, Stream

@@ -9,8 +9,8 @@ from urllib.parse import quote, unquote
 
 from torch import Tensor
 
+from trainer import tree
 from trainer.catalog import recipe_part
-from trainer.checkpoint import tree
 from trainer.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, write_adapter
 from trainer.checkpoint.inventory import SUMMARY, Flaw, inventory_of
 from trainer.checkpoint.manifest import FORMAT, RECIPE, STATE

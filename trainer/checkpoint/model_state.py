@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint import tree
+from trainer import tree
 from trainer.checkpoint.export import extra_state_key, learner_prefix
 from trainer.checkpoint.reader import Checkpoint
 from trainer.errors import SAME_MODEL, InputError, refuse_other_names

@@ -9,7 +9,7 @@ from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer.checkpoint import tree
+from trainer import tree
 from trainer.checkpoint.model_state import ModelState
 from trainer.checkpoint.optimizer_state import OptimizerState
 from trainer.checkpoint.reader import Checkpoint

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.checkpoint import tree
+from trainer import tree
 from trainer.checkpoint.model_state import ModelState
 from trainer.checkpoint.reader import Checkpoint
 from trainer.errors import InputError

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.checkpoint import tree
+from trainer import tree
 from trainer.checkpoint.index import Layout, index_of, parts_within
 from trainer.checkpoint.manifest import MANIFEST, STATE, rank_files
 from trainer.checkpoint.tensor_file import CODES, DTYPES, TensorFile

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from trainer.checkpoint import tree
+from trainer import tree
 from trainer.data.fingerprint import digest, size_of
 from trainer.data.records import Tally
 from trainer.errors import TrainerError

@@ -34,18 +34,18 @@ def helpers_of(task: Task) -> list[nn.Module]:
 def place_helpers(helpers: list[nn.Module], models: Iterable[nn.Module], device: torch.device) -> None:
     """`models` are placed by others, and a helper may contain them."""
     taken = {module for model in models for module in model.modules()}
-
-    def place(module: nn.Module) -> None:
-        if taken.isdisjoint(module.modules()):
-            module.to(device)
-        elif module not in taken:
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
-            for child in module.children():
-                place(child)
-
     for helper in helpers if device.type != "cpu" else ():
-        place(helper)
+        _place(helper, taken, device)
+
+
+def _place(module: nn.Module, taken: set[nn.Module], device: torch.device) -> None:
+    if taken.isdisjoint(module.modules()):
+        module.to(device)
+    elif module not in taken:
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+        for child in module.children():
+            _place(child, taken, device)
 
 
 def _within_reach(thing: Any) -> Iterable[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint import tree
+from trainer import tree
 from trainer.checkpoint.named_state import NamedState, saved_state
 from trainer.checkpoint.reader import Checkpoint
 from trainer.config import Config

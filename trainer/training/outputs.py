@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load, save
 from torch import Tensor
 
-from trainer.checkpoint import tree
+from trainer import tree
 from trainer.errors import InputError
 from trainer.parallel.ranks import Ranks
 from trainer.scoped import replaced
