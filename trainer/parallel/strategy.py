@@ -144,9 +144,11 @@ class Strategy(Protocol):
 
     def _include_trainable(self) -> None:
         """Called while all of `trained` require a gradient."""
+        return
 
     def allow_frozen_passes(self) -> None:
         """For a loop that freezes one model while it trains another."""
+        return
 
     def close(self) -> None:
         self._patches.close()
@@ -171,15 +173,19 @@ class Strategy(Protocol):
 
     def weights_changed(self) -> None:
         """Call after writing into the pieces of `weights`."""
+        return
 
     def release(self) -> None:
         """Drop whole copies of sharded weights, which an update would leave stale."""
+        return
 
     def refuse_outside_changes(self) -> None:
         """Raise if the loop has written into weights in a way that the strategy would lose."""
+        return
 
     def refuse_a_copy(self, name: str, shapes: list[tuple[int, ...]]) -> None:
         """Raise if an object with tensors of these shapes is a copy of the weights that a loop could not update."""
+        return
 
     def is_trained_by(self, optimizer: Any) -> bool:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
