@@ -165,6 +165,9 @@ class Run:
 
     @property
     def _saver(self) -> Saver:
+        return self._require_restore()
+
+    def _require_restore(self) -> Saver:
         if self._restored is None:
             raise InputError("the loop has not called run.restore(model, optimizer). Call it before the first step")
         return self._restored
@@ -288,6 +291,7 @@ class Run:
 
     def guard(self, grad_norm: Any, optimizer: Any = None) -> bool:
         """Whether this optimizer may step; by default the first. If not, weights and buffers stay as they were."""
+        self._require_restore()
         self._checks.before_the_step(self._status.step)
         if self.config.same_bits:  # or what is drawn next would follow each process's last micro-batch
             seed_globals(derive(self.config.seed, "guard", self._status.step, self._guard.calls), self._device)
