@@ -50,6 +50,7 @@ def build(config):
         train_data=train,
         val_data=val,
         transform=two_views,
+        val_transform=two_views,  # each validation example gets the same views at every evaluation
         # val/loss has a micro-batch's negatives only, so the monitor is a metric of the whole set.
         loss=lambda model, batch: {"loss": info_nce(model(batch["views"]))},
         outputs=lambda model, batch: {"embedding": model(batch["views"]).mean(1), "label": batch["label"]},

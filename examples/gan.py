@@ -53,6 +53,7 @@ def build(config):
         train_data=train,
         val_data=val,
         transform=with_noise,
+        val_transform=with_noise,  # the noise is the generator's input
         loss=distance_to_a_real_digit,
         preview=preview,
     )

@@ -10,9 +10,10 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
+from trainer.credentials import hide_credentials
 from trainer.errors import InputError, suggestion
 
-WARMUP_SHARE = 0.05
+WARMUP_SHARE, KEPT_CHECKPOINTS = 0.05, 2
 OptimizerName = Literal["adamw", "muon", "fast-muon"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "trapezoid"]
 
@@ -75,7 +76,7 @@ class Config:
     skip_bad_rows: bool = field(default=False, metadata=FREE)
     """Skip and count corrupt records instead of stopping."""
     val_rows: int | None = None
-    """Evaluate on the first this many validation examples only."""
+    """Evaluate on this many validation examples only: a fixed sample of indexed data, or the first of a stream."""
 
     precision: Literal["fp32", "bf16", "fp16"] | None = field(default=None, metadata=FREE)
     """The precision of the forward pass; by default the launcher's, and else bf16 for a recipe on a GPU."""
@@ -100,12 +101,12 @@ class Config:
     """Steps between checkpoints; 0 leaves it to --save-minutes."""
     save_minutes: float = field(default=10.0, metadata=FREE)
     """Also save when this long has passed since the last checkpoint; 0 is off."""
-    keep: int = field(default=2, metadata=FREE)
-    """Newest checkpoints to keep, beside the best one."""
+    keep: int | None = field(default=None, metadata=FREE)
+    """Newest checkpoints to keep, beside the best one; by default as many as the run kept so far, or 2."""
     background_save: bool = field(default=True, metadata=FREE)
     """Write checkpoints while training goes on."""
     monitor: str = "loss"
-    """The metric, or SET/METRIC, that decides the best checkpoint: lowest wins for loss and min:NAME, else highest."""
+    """The metric, or SET/METRIC, that decides the best checkpoint. An unusual one needs min: or max: before it."""
     patience: int | None = None
     """Finish, with the best weights, after this many evaluations without a new best."""
     max_bad_steps: int = field(default=5, metadata=FREE)
@@ -117,7 +118,9 @@ class Config:
     trackers: tuple[Literal["wandb", "mlflow"], ...] = field(default=(), metadata=FREE)
     """Also log to these, beside TensorBoard."""
     allow_change: bool = field(default=False, metadata=FREE)
-    """Resume although settings such as --steps or --lr differ, and record the change."""
+    """Resume although settings such as --steps or --lr or the task's code differ, and record the change."""
+    fresh: bool = field(default=False, metadata=FREE)
+    """Begin again in this --out. The run that is there is moved aside, whole."""
 
     _recipe: ClassVar[str | None] = None
 
@@ -161,7 +164,10 @@ class Config:
 
     def _kept_in(self, folder: Path) -> Self:
         """For a trial run, which must touch neither the run's folder nor its store."""
-        return dataclasses.replace(self, out=folder, checkpoints=None)
+        return dataclasses.replace(self, out=folder, checkpoints=None, fresh=False)
+
+    def _is_given(self, name: str) -> bool:
+        return bool(getattr(self, name) not in (getattr(type(self), name, None), getattr(Config, name)))
 
     def _at_least(self, least: int, *names: str) -> None:
         for name in names:
@@ -211,6 +217,7 @@ class Config:
             steps=steps,
             epochs=None,
             warmup=round(steps * WARMUP_SHARE) if self.warmup is None else self.warmup,
+            keep=self.keep or KEPT_CHECKPOINTS,
             grad_accum=accumulation,
             micro_batch_size=self.batch_size // (accumulation * processes),
         )
@@ -237,8 +244,8 @@ def flag(name: str) -> str:
 
 
 def settings(config: Config) -> dict[str, Any]:
-    """The config as it reads back from JSON."""
-    result: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(config), default=_plain))
+    """The config as it reads back from JSON, without credentials."""
+    result: dict[str, Any] = hide_credentials(json.loads(json.dumps(dataclasses.asdict(config), default=_plain)))
     return result
 
 

@@ -7,13 +7,18 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
-SAME_MODEL = "Build the same model, or start a new run with another --out"
+from trainer.credentials import without_credentials
+
+SAME_MODEL = "Build the same model, or start a new run with another --out or with --fresh"
 
 
 class TrainerError(Exception):
     """A failure whose message says all there is to say, so that it needs no traceback."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return without_credentials(super().__str__())
 
 
 class InputError(TrainerError):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
+from trainer.credentials import without_credentials
 from trainer.errors import TrainerError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -82,7 +83,7 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     if speaks():
-        write_line(f"warning: {text}", sys.stderr)
+        write_line(f"warning: {without_credentials(text)}", sys.stderr)
 
 
 @contextmanager

@@ -64,3 +64,17 @@ def borrowed_globals(device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         set_global_state(state, device)
+
+
+@contextmanager
+def watching_for_draws(device: torch.device = CPU) -> Iterator[list[str]]:
+    """After the block, the list names the global generators that it has drawn from."""
+
+    def states() -> dict[str, Any]:
+        state = global_state(device)
+        state["numpy"] = (state["numpy"][1].tobytes(), *state["numpy"][2:])
+        return {name: own.numpy().tobytes() if isinstance(own, torch.Tensor) else own for name, own in state.items()}
+
+    before, drawn = states(), list[str]()
+    yield drawn
+    drawn += [name for name, state in states().items() if state != before[name]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,10 +21,12 @@ class Task:
     """The model to train, on the CPU."""
     train_data: Any
     """A `datasets` Dataset or IterableDataset, a torch one, a list, or a `trainer.mix` of those."""
-    loss: Callable[[Any, Any], Mapping[str, Any]]
-    """(model, batch) to sums over the batch, not means: "loss" and any metric, which may also be (sum, count)."""
+    loss: Callable[[Any, Any], Any]
+    """(model, batch) to the mean loss or an object with it as `.loss`; or to a dict of sums, "loss" and any metric."""
     val_data: Any = None
     """Like `train_data`; "holdout" takes it out of `train_data`; None never evaluates; a dict names several."""
+    groups: Sequence[Any] | str | None = None
+    """What must stay on one side of a holdout, such as a patient: an entry for each example, or a column's name."""
     outputs: Callable[[Any, Any], Mapping[str, Any]] | None = None
     """(model, a validation batch) to tensors or lists by name, with one entry an example."""
     metrics: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
@@ -32,6 +34,8 @@ class Task:
     frozen: Mapping[str, nn.Module] = field(default_factory=dict)
     """Models that the loss uses, such as a teacher. They are placed or sharded, and neither trained nor saved."""
 
+    modules: Sequence[nn.Module] = ()
+    """Further modules that the loss uses. They are moved, and trained and saved if they have trainable weights."""
     transform: Callable[[Any], Any] | None = None
     """One example to one example. It runs in the workers, with the global generators seeded for that example."""
     val_transform: Callable[[Any], Any] | None = None
@@ -46,7 +50,7 @@ class Task:
     optimizer: Callable[[nn.Module, Any], Optimizer] | None = None
     """(model, config) to an optimizer, in place of AdamW. The schedule scales each group's rate."""
     preview: Callable[[Any, Any], Mapping[str, Any]] | None = None
-    """(model, a validation batch) to texts and PIL images, logged at each evaluation."""
+    """(model, a validation batch or else a training one) to texts and PIL images, logged at each evaluation."""
     show: Callable[[Any], str] | None = None
     """One transformed example as text, for --replay."""
     assets: Callable[[Path], None] | None = None
@@ -67,6 +71,8 @@ class Hints:
 
     config: Any = None
     """The one that `build` was given, with the settings that follow from the data filled in."""
+    is_tested: bool = False
+    """Its code is fixed and has tests of its own. So it needs no trial and no witness, and sets its modes itself."""
     has_pure_loss: bool = False
     """It uses its arguments only and changes nothing, and the loop calls it as the trial does."""
     trains_with_assets: bool = False
@@ -99,7 +105,7 @@ class RecipeTask(Task):
 
     @property
     def _hints(self) -> Hints:
-        return replace(self.hints, config=self.config, has_pure_loss=True, trains_with_assets=True)
+        return replace(self.hints, config=self.config, is_tested=True, has_pure_loss=True, trains_with_assets=True)
 
 
 @dataclass

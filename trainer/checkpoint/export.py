@@ -12,7 +12,7 @@ from torch import Tensor
 from trainer import tree
 from trainer.catalog import recipe_part
 from trainer.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, write_adapter
-from trainer.checkpoint.inventory import SUMMARY, Flaw, inventory_of
+from trainer.checkpoint.inventory import SUMMARY, Flaw, inventory_of, set_aside_if_touched
 from trainer.checkpoint.manifest import FORMAT, RECIPE, STATE
 from trainer.checkpoint.raw_tensor_file import MODEL_REMEDY
 from trainer.checkpoint.reader import Checkpoint
@@ -88,6 +88,7 @@ def write_model(
         files = inventory_of(scratch, with_weights=False)
         files.pop("README.md", None)  # a card is written later, and is there to be edited
         disk.write_json(scratch / SUMMARY, {"format": FORMAT} | summary | {"files": files})
+        set_aside_if_touched(folder, scratch)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from trainer.checkpoint.manifest import describe_file
 from trainer.checkpoint.raw_tensor_file import DamagedFile, RawTensorFile
 from trainer.formats.records import upgrade_summary
-from trainer.storage.disk import read_json
+from trainer.messages import say
+from trainer.storage.disk import read_json, unused_name
 from trainer.storage.locations import Location
 
 SUMMARY = "training.json"
@@ -89,3 +90,18 @@ def _tensor_damage(path: Location, reads_the_weights: bool) -> str | None:
     except DamagedFile as damage:
         return damage.flaw
     return None
+
+
+def set_aside_if_touched(model: Path, successor: Path | None) -> None:
+    """Before `model` is replaced. What someone has added or edited, such as a card, belongs with the old weights."""
+    summary = read_summary(model) or {"files": {}}
+    for path in (path for path in model.rglob("*") if path.is_file() and path.name != ".DS_Store"):
+        name = path.relative_to(model).as_posix()
+        twin = successor / name if successor and (successor / name).is_file() else None
+        if name == SUMMARY or (_is_weights(name) and (twin or name in summary["files"])):
+            continue
+        is_ours = describe_file(path) in (summary["files"].get(name), twin and describe_file(twin))
+        if not is_ours and not (twin and _is_broken(path)):
+            model.rename(aside := unused_name(model, f"-of-step-{summary['step']}" if "step" in summary else "-old"))
+            say(f"{model / name} is not as the run wrote it, so that model is kept in {aside}")
+            return

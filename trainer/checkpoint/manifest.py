@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError
-from trainer.storage.disk import read_json, remove_folder
+from trainer.storage.disk import read_json, remove_folder, unused_name
 from trainer.storage.lease import LEASES
 from trainer.storage.locations import Location, RemotePath
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 STATE = "state.json"
 RECIPE = "recipe.json"
+_OUR_FILES = re.compile(r"manifest\.json|state\.json|rank-\d+\.(json|safetensors)|\.scratch-.*|\.DS_Store|\.nfs.*")
 _BLOCK_BYTES = 16 << 20
 
 
@@ -41,11 +42,19 @@ def list_checkpoints(root: Location) -> dict[int, Location]:
 
 
 def remove_checkpoint(folder: Location) -> None:
-    if isinstance(folder, Path):
+    """What someone else has put into it stays, under another name where the folder can have one."""
+    ours = [path for path in folder.iterdir() if _OUR_FILES.fullmatch(path.name)]
+    if isinstance(folder, RemotePath):
+        for path in sorted(ours, key=lambda path: path.name != MANIFEST):
+            path.unlink()
+        if not folder.entries():
+            folder.remove_tree()
+    elif len(ours) == len(list(folder.iterdir())):
         remove_folder(folder)
     else:
-        (folder / MANIFEST).unlink()
-        folder.remove_tree()
+        folder.rename(kept := unused_name(folder.with_name(f"left-in-{folder.name}")))
+        for path in ours:
+            (kept / path.name).unlink()
 
 
 def clear_half_uploads(root: Location) -> None:

@@ -1,6 +1,5 @@
 """Where checkpoints go, which one to resume from, and which to keep."""
 
-import itertools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ class Store:
         folder = self.root / pending.name
         disk.write_json(disk.scratch_for(folder) / MANIFEST, manifest)
         if folder.exists():
-            disk.remove_folder(folder)
+            remove_checkpoint(folder)
         disk.publish(disk.scratch_for(folder), folder)
         pending.confirm()
 
@@ -104,8 +103,7 @@ def prune(root: Location, keep: int, best: int | None, interim: int | None = Non
 
 def _set_aside(damaged: dict[Location, str]) -> None:
     for folder, damage in damaged.items():
-        names = (f"{DAMAGED}{folder.name}{'' if number == 1 else f'-{number}'}" for number in itertools.count(1))
-        aside = next(name for name in names if not folder.with_name(name).exists())
+        aside = disk.unused_name(folder.with_name(DAMAGED + folder.name)).name
         if isinstance(folder, Path):
             folder.rename(folder.with_name(aside))
         else:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -61,6 +62,8 @@ def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -
     layered = _from_file(words, names)
     init_from, given_out, url = (_place_given(key, words, layered) for key in ("init_from", "out", "checkpoints"))
     require_local(out := given_out or kind.out)  # before anything looks into it
+    if "--fresh" in words or layered.get("fresh"):  # the run that is there has no say
+        out, url = os.devnull, None
     layered = _inherited(kind, init_from, out, url) | layered
     given = {_name_of(word).removeprefix("no_") for word in words} | {_name_of(word) for word in words}
     layered = _apart_from(given, layered)

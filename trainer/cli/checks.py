@@ -40,7 +40,9 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
     ):
         earlier = RunFolder(scratch).earlier(config.init_from)
         probes = Probes(setup := set_up(fresh, replace(config, out=Path(scratch) / "probes", patience=None), earlier))
-        runs = _ShortRuns(fresh, config, loop, Path(scratch), whole_validation=setup.task.metrics is not None)
+        runs = _ShortRuns(
+            fresh, config, loop, Path(scratch), whole_validation=setup.task.metrics is not None or not setup.val
+        )
         checks: dict[str, Callable[[], str]] = {
             "shapes": probes.shapes,
             "labels in range": probes.labels_in_range,
@@ -48,7 +50,7 @@ def check(build: Build | Task, config: Config | None = None, loop: Loop | None =
             "no example in both splits": probes.separate_splits,
             "all layers registered": probes.layers_registered,
             "starting loss": probes.starting_loss,
-            "loss is a sum": probes.loss_is_a_sum,
+            "loss adds up": probes.loss_adds_up,
             "evaluation is repeatable": probes.repeatable_evaluation,
             "finite gradients": probes.finite_gradients,
             "one batch overfits": probes.overfits,

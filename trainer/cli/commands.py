@@ -51,7 +51,7 @@ def evaluate(
         encoding: The encoding of the data files; by default detected.
         separator: A table's separator; by default detected.
         as_json: Print JSON.
-        val_rows: Score the first this many examples only.
+        val_rows: Score this many examples only.
         exact_match: Also generate each row's answer, and compare it with the data's.
         answer_pattern: A regular expression that finds what to compare in both, such as '#### (.+)' for GSM8K. It
             turns --exact-match on.

@@ -14,17 +14,19 @@ from types import UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from trainer.config import Config, flag
+from trainer.credentials import hide_credentials
 from trainer.sources.options import TextDataConfig
 
 _COMMON = "data label model out steps epochs batch_size micro_batch_size lr"
 _GROUPS = {
-    "data files": "data_weights val_data subset split val_split streaming format encoding separator header",
+    "data files": "data_weights val_data subset split val_split group_column streaming format encoding "
+    "separator header",
     "the order of examples": "seed balance lanes shuffle_window shuffle_units skip_bad_rows",
     "the optimizer": "optimizer schedule warmup weight_decay clip ema init_from",
     "speed and memory": "grad_accum precision compile activation_checkpointing workers deterministic same_bits",
     "evaluation and logging": "eval_every val_rows monitor patience log_every histogram_every trackers",
-    "checkpoints and stopping": "save_every save_minutes keep background_save checkpoints allow_change time_limit "
-    "stall_timeout max_bad_steps",
+    "checkpoints and stopping": "save_every save_minutes keep background_save checkpoints allow_change fresh "
+    "time_limit stall_timeout max_bad_steps",
 }
 _PLACEHOLDERS = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH"}
 
@@ -66,7 +68,9 @@ def flags_of(kind: type, defaults: dict[str, Any]) -> Iterator[Flag]:
         elif types[field.name] == bool | None:
             yield Flag(field.name, f"{spelling}, --no-{spelling[2:]}", meaning, {True: "on", False: "off"}.get(default))
         else:
-            yield Flag(field.name, f"{spelling} {_placeholder(types[field.name])}", meaning, _shown(default))
+            yield Flag(
+                field.name, f"{spelling} {_placeholder(types[field.name])}", meaning, _shown(default, field.name)
+            )
 
 
 def _placeholder(kind: Any) -> str:
@@ -82,7 +86,8 @@ def _placeholder(kind: Any) -> str:
     raise _NotPlain
 
 
-def _shown(default: Any) -> str | None:
+def _shown(default: Any, name: str) -> str | None:
+    default = default and hide_credentials(default, name)
     if isinstance(default, tuple | list):
         return " ".join(map(str, default)) or None
     is_unset = default is None or default is dataclasses.MISSING

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.checkpoint.manifest import STATE, find_damage, folder_name, list_checkpoints
 from trainer.cli.output import print_table, shown
 from trainer.config import flag
+from trainer.credentials import command_without_credentials, hide_credentials
 from trainer.errors import InputError
 from trainer.formats.checkpoints import upgrade_state
 from trainer.messages import say
@@ -23,6 +24,8 @@ def inspect_run(path: Path) -> dict[str, Any]:
     folder = given.where_it_counts()
     if (record := folder.record()) is None:
         raise InputError(f"{folder.path} is not a run folder: it has no config.json of this trainer")
+    command = shlex.join(command_without_credentials(shlex.split(record["launch"]["command"])))
+    record = hide_credentials(record | {"launch": record["launch"] | {"command": command}})
     settings, lines = record["settings"], max(read_metrics(given.path), read_metrics(folder.path), key=len)
     damage = {step: find_damage(kept) for step, kept in list_checkpoints(folder.checkpoints).items() if kept.exists()}
     sound = [step for step, flaw in damage.items() if flaw is None]
@@ -35,7 +38,7 @@ def inspect_run(path: Path) -> dict[str, Any]:
         state = "no sound checkpoint"
     else:
         state = "stopped" if folder.stopped_mark.exists() else "interrupted"
-    best, launch = best_record(lines, settings["monitor"]), record["launch"]
+    best, launch = best_record(lines, record), record["launch"]
     return {
         "run": str(given.path),
         "recipe": record["recipe"],

@@ -1,13 +1,13 @@
 """The checks that look at a task directly: at its data, its model, and its loss on a few batches."""
 
-import copy
 import itertools
 import math
 import time
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -26,18 +26,23 @@ from trainer.data.orders import training_jobs
 from trainer.data.placement import map_tensors, to_device
 from trainer.data.records import Tally
 from trainer.devices.device import default_device
+from trainer.devices.precision import rounding_of
 from trainer.errors import TrainerError, listing
 from trainer.parallel.buffers import held_still
 from trainer.parallel.gradients import clip_any
 from trainer.parallel.ranks import Ranks
+from trainer.rules import Rules, following
 from trainer.seeding import seed_globals
 from trainer.speed.head import IGNORED, LOSS_OPERATORS
 from trainer.training.evaluation import evaluation_mode, without_gradients
 from trainer.training.helpers import helpers_of, place_helpers
 from trainer.training.optim import make_optimizer
 from trainer.training.outputs import Outputs
+from trainer.training.passes import Passes
+from trainer.training.reduction import judge_the_loss
 from trainer.training.setup import Setup
 from trainer.training.sums import Sums, Totals
+from trainer.training.traces import Traces
 
 _SCAN_SECONDS, _OVERFIT_SECONDS, _OVERFIT_STEPS = 4, 20, 1000
 
@@ -120,15 +125,19 @@ class Probes:
             raise loaded.error
         return [(to_device(batch, self._device), n) for batch, n in zip(loaded.batches, loaded.counts, strict=True)]
 
+    def _loss(self, batch: Any, count: int) -> Mapping[str, Any]:
+        with self._setup.loss.counting(count):
+            return self._setup.loss(self._model, batch)
+
     @cached_property
     def _batch(self) -> tuple[Any, int]:
         return next(self._batches(8))[0]
 
-    def _sums(self, batch: Any, seed: int = 0) -> dict[str, float]:
+    def _sums(self, batch: Any, count: int = 1, seed: int = 0) -> dict[str, float]:
         def work() -> dict[str, float]:
             seed_globals(seed, self._device)
             sums = Sums()
-            sums.add(self._task.loss(self._model, map_tensors(batch, torch.clone)))
+            sums.add(self._loss(map_tensors(batch, torch.clone), count))
             return Totals.of_processes([sums.read()]).sums
 
         with evaluation_mode([self._model], self._device), held_still([self._model]), self._spy:
@@ -241,7 +250,7 @@ class Probes:
 
     def starting_loss(self) -> str:
         batch, count = self._batch
-        loss, classes = self._sums(batch)["loss"] / max(count, 1), self._spy.classes
+        loss, classes = self._sums(batch, count)["loss"] / max(count, 1), self._spy.classes
         if self._spy.got_probabilities:
             raise Failed("cross-entropy is given probabilities. Take the softmax out of the model, and pass logits")
         chance = f"; chance among {classes:,} classes gives {math.log(classes):.3f}" if classes else ""
@@ -252,45 +261,27 @@ class Probes:
             )
         return f"{loss:.3f}{chance}"
 
-    def loss_is_a_sum(self) -> str:
+    def loss_adds_up(self) -> str:
+        setup, models = self._setup, [self._model, *self._task.frozen.values()]
+        traces = Traces(self._task, models, self._device, is_sharded=False)
+        setup = replace(setup, config=replace(setup.config, micro_batch_size=8))
+        passes = Passes(setup, traces, lambda: nullcontext(self._model), Ranks(alone=True), self._device)
+        finding = judge_the_loss(passes, max(1e-3, 4 * rounding_of(models, setup.config, self._device)), slack=0)
+        if finding.fault:
+            raise Failed(finding.fault)
+        if finding.coupling is None:
+            return "a batch gives the sum of its parts"
         self._spy.broadcast_a_column = False
-        whole = self._sums(self._batch[0])
-        parts = [self._sums(batch) for batch, _ in next(self._batches(8, 2))]
-        for name in sorted(whole, key=lambda name: name != "loss"):
-            value, added = whole[name], sum(part.get(name, 0) for part in parts)
-            found = f"{name!r} is {value:.4g} for 8 examples, and {added:.4g} over their four pairs"
-            ratio = value / added if abs(added) > 1e-6 else 1
-            if ratio < 0.6 and (name != "loss" or 0.1 < ratio < 0.4):
-                raise Failed(f'{found}. It is a mean: use reduction="sum" or .sum()')
-            if ratio > 1.7 and self._spy.broadcast_a_column:
-                raise Failed(f"{found}. Shapes such as [N, 1] and [N] are broadcast against each other")
-            if not 0.6 < ratio < 1.7 or (abs(ratio - 1) > self._rounding and name == "loss" and self._draws_nothing()):
-                raise Coupled(
-                    f"{found}. It couples the examples of a batch, so it depends on the micro-batch size and on the "
-                    "number of processes. Keep --micro-batch-size the same on every launch, or compute it over the "
-                    'global batch, as under "A loss that couples examples" in docs/editing-the-loop.md'
-                )
-        return "a batch gives the sum of its parts"
-
-    @property
-    def _rounding(self) -> float:
-        halves = (torch.bfloat16, torch.float16)
-        models = (self._model, *self._task.frozen.values())
-        return 3e-2 if any(p.dtype in halves for model in models for p in model.parameters()) else 2e-3
-
-    def _draws_nothing(self) -> bool:
-        """A loss or a collate that draws noise differs from split to split without coupling anything."""
-        config = replace(self._setup.config, batch_size=8, micro_batch_size=8)
-        job, _ = next(training_jobs(self._task, self._setup.train, config, None))
-        examples = make_examples(self._task, self._setup.train, config, True).examples(job, Tally(config.skip_bad_rows))
-        collated = set()
-        for seed in (0, 1) if self._task.collate else ():
-            seed_globals(seed)
-            collated.add(digest([self._task.collate(copy.deepcopy(examples))]))  # type: ignore[misc]
-        return len(collated) < 2 and self._sums(self._batch[0], 0) == self._sums(self._batch[0], 1)
+        self._sums(self._batch[0])
+        if self._spy.broadcast_a_column:
+            raise Failed(f"{finding.coupling}. Shapes such as [N, 1] and [N] are broadcast against each other")
+        raise Coupled(
+            f"it couples the examples of a batch: {finding.coupling}. Give one --micro-batch-size on every launch, or "
+            'compute it over the global batch, as under "A loss that couples examples" in docs/editing-the-loop.md'
+        )
 
     def repeatable_evaluation(self) -> str:
-        first, second = (self._sums(self._batch[0], seed)["loss"] for seed in (0, 1))
+        first, second = (self._sums(*self._batch, seed)["loss"] for seed in (0, 1))
         if math.isfinite(first) and not math.isclose(first, second, rel_tol=1e-6):
             raise Failed(
                 f"the same batch gives {first:.6g} and then {second:.6g} in eval mode. Pass training=self.training "
@@ -302,9 +293,7 @@ class Probes:
         trainable = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
         self._model.zero_grad()
         with self._spy:
-            losses = [
-                self._task.loss(self._model, batch)["loss"] for [(batch, _)] in itertools.islice(self._batches(8), 3)
-            ]
+            losses = [self._loss(*counted)["loss"] for [counted] in itertools.islice(self._batches(8), 3)]
         if not all(loss.requires_grad for loss in losses):
             raise Failed("the loss has no gradient at all. Look for .detach(), .item(), argmax or no_grad on its way")
         torch.stack(losses).sum().backward()
@@ -320,13 +309,14 @@ class Probes:
         """In eval mode, so that dropout does not hold the loss up. This check comes last: it changes the model."""
         batch, count = next(self._batches(8 if self._task.count is None else 2))[0]
         config = replace(self._setup.config, lr=min(max(self._setup.config.lr, 3e-4), 3e-3), weight_decay=0)
-        optimizer, deadline = make_optimizer(self._task, config), time.monotonic() + _OVERFIT_SECONDS
+        with following(Rules(refuses=False)):  # those two settings are not the user's
+            optimizer, deadline = make_optimizer(self._task, config), time.monotonic() + _OVERFIT_SECONDS
         losses: list[float] = []
         with evaluation_mode([self._model], self._device), torch.backends.cudnn.flags(enabled=False):
             while len(losses) < _OVERFIT_STEPS and time.monotonic() < deadline:
                 optimizer.zero_grad()
                 with self._spy:
-                    loss = self._task.loss(self._model, batch)["loss"] / max(count, 1)
+                    loss = self._loss(batch, count)["loss"] / max(count, 1)
                 losses.append(loss.item())
                 if losses[-1] <= max(0.15 * losses[0], 0.02) if losses[0] >= 0 else losses[-1] < 2 * losses[0]:
                     return f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses) - 1} steps"

@@ -21,10 +21,13 @@ from trainer.data.mixture import Mixture
 from trainer.data.orders import training_jobs
 from trainer.data.records import Tally
 from trainer.errors import InputError
+from trainer.formats.records import rules_of
 from trainer.formats.streams import stream_reader
 from trainer.messages import say
+from trainer.process.host import restoring, until_the_end
 from trainer.report.console import figures
 from trainer.report.metrics import read_metrics
+from trainer.rules import following
 from trainer.run.changes import allowed_changes
 from trainer.run.folder import RunFolder
 from trainer.seeding import borrowed_globals
@@ -34,8 +37,10 @@ from trainer.task import Build
 from trainer.training.setup import Setup, set_up
 
 
+@restoring()
 def replay(build: Build, config: Config, step: int) -> None:
     folder = RunFolder(config.checkpoints or config.out).where_it_counts()
+    until_the_end(following(rules_of(folder.begun())))
     config = replace(folder.with_its_warmup(config), micro_batch_size=None, grad_accum=None)
     setup = set_up(build, config, folder.earlier(config.init_from), as_stream=stream_reader(folder.begun()))
     allowed_changes(folder, setup.config, setup.fingerprints())  # with other settings it would show other examples

@@ -43,6 +43,7 @@ class Batches:
         self._next_batch: tuple[Loaded, Position] | None = None
         self._position: Position | None = None
         self._replaced = Tally(config.skip_bad_rows)
+        self._handed_out: list[tuple[Any, int]] = []
         self.seconds_waited = 0.0
 
     def move_to_the_device(self) -> None:
@@ -89,8 +90,18 @@ class Batches:
             count, skipped = map(int, ranks.sum(sum(loaded.counts), loaded.tally.counts[SKIPPED]))
         if skipped:
             self._replaced.take_up({SKIPPED: skipped}, loaded.tally.causes)
-        placed = (to_device(batch, self._device) for batch in loaded.batches)
+        self._handed_out = []
+        placed = map(self._hand_out, loaded.batches, loaded.counts)
         return enumerate(placed, ranks.rank * len(loaded.batches)), count
+
+    def _hand_out(self, batch: Any, count: int) -> Any:
+        self._handed_out = [entry for entry in self._handed_out if not entry[1]]
+        self._handed_out.append((placed := to_device(batch, self._device), count))
+        return placed
+
+    def count_of(self, batch: Any) -> int | None:
+        """Of the last micro-batch, and of this step's without targets. To know all would keep them on the device."""
+        return next((count for known, count in self._handed_out if known is batch), None)
 
     def _all_jobs(self) -> Iterator[tuple[Job, Position]]:
         if self._jobs is None:
@@ -127,3 +138,4 @@ class Batches:
         self._workers.close()
         self._readers.close()
         self._loaded = self._jobs = self._next_batch = None
+        self._handed_out = []

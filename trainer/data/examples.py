@@ -126,10 +126,13 @@ class Examples:
                 return
             if self.collate:
                 seed_globals(derive(self.seed, "collate", self.training, job.first + start))
-            size, batch = len(examples), self.collate(examples) if self.collate else stack(examples, self.float64)
+            size, batch = len(examples), self.collated(examples)
         loaded.batches.append(batch)
         loaded.sizes.append(size)
         loaded.counts.append(int(self.count(batch)) if self.count else size)
+
+    def collated(self, examples: list[Any]) -> Any:
+        return self.collate(examples) if self.collate else stack(examples, self.float64)
 
     def examples(self, job: Job, tally: Tally) -> list[Any]:
         """The transformed examples. A corrupt one is replaced in training, and left out in evaluation."""

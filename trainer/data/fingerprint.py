@@ -1,7 +1,10 @@
-"""A short digest of data's content, by which a resume tells changed data from moved data."""
+"""A short digest of any value's content, and its size."""
 
-import sys
+import os
+import re
 from collections.abc import Iterable, Mapping
+from enum import Enum
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -9,23 +12,18 @@ import torch
 import xxhash
 from PIL.Image import Image
 
-from trainer.data.indexed import Rows
-from trainer.messages import warn
-from trainer.seeding import borrowed_globals, seed_globals
-
-_MOST_ROWS = 20_000
-_MOST_BYTES = 32 << 20
-_MOST_COMPUTED_ROWS = 32
+_DEEPEST_OBJECT, _SAMPLED_BYTES = 3, 1 << 20
 
 
-def digest(values: Iterable[Any]) -> str:
+def digest(values: Iterable[Any], with_objects: bool = False) -> str:
+    """Of numbers, texts, arrays, images and their containers; `with_objects`, also of files and any object."""
     hasher = xxhash.xxh3_64()
     for value in values:
-        _feed(hasher, value)
+        _feed(hasher, value, _DEEPEST_OBJECT * with_objects)
     return hasher.hexdigest()
 
 
-def _feed(hasher: Any, value: Any) -> None:
+def _feed(hasher: Any, value: Any, depth: int) -> None:
     if type(value) in (str, int):  # the usual cells, which the tests below are slow for
         hasher.update(f"{value}\0".encode(errors="surrogatepass"))
         return
@@ -39,16 +37,38 @@ def _feed(hasher: Any, value: Any) -> None:
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):
             if key != "__where__" and not (key == "path" and "bytes" in value):  # these tell where, not what
-                _feed(hasher, (key, value[key]))
+                _feed(hasher, (key, value[key]), depth)
     elif isinstance(value, list | tuple | np.ndarray):
         if isinstance(value, list) and all(type(item) in (int, float) for item in value):
             hasher.update(repr(value).encode())
         else:
             for item in value:
-                _feed(hasher, item)
+                _feed(hasher, item, depth)
     elif value is None or isinstance(value, str | int | float | np.generic):
         hasher.update(str(value).encode(errors="surrogatepass"))
+    elif depth:
+        _feed(hasher, _content_of(value), depth - 1)
     hasher.update(b"\0")
+
+
+def _content_of(value: Any) -> Any:
+    if isinstance(value, os.PathLike):  # which may have moved
+        try:
+            with open(value, "rb") as file:
+                return os.path.getsize(value), file.read(_SAMPLED_BYTES)
+        except OSError:
+            return os.fspath(value)
+    if isinstance(value, set | frozenset):
+        return sorted(digest([item], with_objects=True) for item in value)
+    if isinstance(value, Enum | type | ModuleType | FunctionType):
+        return getattr(value, "__name__", None) or str(value)
+    if hasattr(value, "__array__"):
+        return np.asarray(value)
+    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
+    attributes = getattr(value, "__dict__", {}) | {
+        name: getattr(value, name, None) for name in slots if name[:2] != "__"
+    }
+    return attributes or re.sub(r" at 0x\w+", "", repr(value))
 
 
 def size_of(value: Any) -> int:
@@ -69,45 +89,3 @@ def size_of(value: Any) -> int:
     if isinstance(value, Image):
         return value.width * value.height * 4
     return getattr(value, "nbytes", 8)
-
-
-def rows_fingerprint(rows: Rows) -> str:
-    """The length and the content: all of small data, evenly spaced rows of large or computed data."""
-    if rows.fingerprint is not None:
-        return rows.fingerprint
-    with borrowed_globals():
-        first = _seeded_row(rows, 0)
-        if digest([first]) != digest([_seeded_row(rows, 0)]):
-            warn(
-                "the dataset gives another example each time it is read, even with torch, NumPy and `random` seeded, "
-                "so this run cannot be repeated or resumed exactly. Draw from those global generators"
-            )
-            return f"{len(rows)} rows"
-        stored = getattr(rows.data, "tensors", None)
-        if stored and sum(tensor.nbytes for tensor in stored) <= 8 * _MOST_BYTES:
-            return f"{len(rows)} rows, {digest(stored)}"
-        most = _MOST_COMPUTED_ROWS if rows.may_draw else min(_MOST_ROWS, 1 + _MOST_BYTES // max(size_of(first), 1))
-        indices = np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(np.int64)
-        return f"{len(rows)} rows, {digest(_sample(rows, indices))}"
-
-
-def _sample(rows: Rows, indices: np.ndarray) -> Iterable[Any]:
-    for start in range(0, len(indices), 1000):
-        part = indices[start : start + 1000]
-        if rows.may_draw:
-            yield from (_seeded_row(rows, index) for index in part.tolist())
-        else:
-            yield _or_broken(lambda part=part: rows.stacked(part) or rows.rows(part))
-
-
-def _seeded_row(rows: Rows, index: int) -> Any:
-    seed_globals(index)
-    return _or_broken(lambda: rows.row(index))
-
-
-def _or_broken(fetch: Any) -> Any:
-    try:
-        return fetch()
-    except Exception:
-        # The loader reports it, with the row's number, when training gets there.
-        return type(sys.exception()).__name__

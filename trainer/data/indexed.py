@@ -9,10 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from trainer.errors import InputError
 from trainer.seeding import permutation
-
-HOLDOUT_SHARE = 0.1
 
 
 def is_hugging_face(data: Any) -> bool:
@@ -27,6 +24,8 @@ class Rows:
     """Whether fetching a row can use the global generators, which must then be seeded for it."""
     stacks_as_float32 = False
     fingerprint: str | None = None
+    checksums: np.ndarray | None = None
+    """Of each row's content, once they have been computed."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -103,6 +102,7 @@ class Selection(Rows):
         super().__init__(data)
         self._indices, self.may_draw, self.counts = indices, data.may_draw, data.counts
         self.stacks_as_float32 = data.stacks_as_float32
+        self.checksums = None if data.checksums is None else data.checksums[indices]
         self.fingerprint = data.fingerprint and f"{data.fingerprint}[{len(indices)}]"
 
     def __len__(self) -> int:
@@ -132,19 +132,6 @@ def as_rows(data: Any) -> Rows:
     if is_hugging_face(data):
         return _ArrowRows(data)
     return Rows(data) if isinstance(data, list | tuple | range | np.ndarray | torch.Tensor) else _TorchRows(data)
-
-
-def holdout_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation rows. The seed plays no part, so that runs can be compared."""
-    if size < 2:
-        raise InputError(f"{size} row(s) are too few to hold some out for validation. Give more data, or --val-data")
-    shuffled, held = permutation(size, "holdout"), max(1, round(size * HOLDOUT_SHARE))
-    return np.sort(shuffled[held:]), np.sort(shuffled[:held])
-
-
-def hold_out(rows: Rows) -> tuple[Rows, Rows]:
-    train, val = holdout_indices(len(rows))
-    return Selection(rows, train), Selection(rows, val)
 
 
 class IndexedOrder:

@@ -2,15 +2,16 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.data import SOURCE, WEIGHTS
-from trainer.data.fingerprint import rows_fingerprint
-from trainer.data.indexed import Rows, as_rows, hold_out
+from trainer.data.checksums import rows_fingerprint
+from trainer.data.holdout import hold_out
+from trainer.data.indexed import Rows, as_rows
 from trainer.data.mixture import Mixture
 from trainer.data.stream import Stream, own_shards
 from trainer.errors import InputError
@@ -35,14 +36,19 @@ def open_data(task: Task, as_stream: StreamReader = None) -> tuple[Data, dict[st
             raise InputError(f"the validation set {odd[0]!r} needs another name: a text without / or :")
         if sum(map(_is_holdout, given.values())) > 1:
             raise InputError('only one validation set can be "holdout". Give the others data of their own')
-    for name, data in given.items() if isinstance(given, Mapping) else () if given is None else [("", given)]:
+    named = given if isinstance(given, Mapping) else {} if given is None else {"": given}
+    if task.groups is not None and not any(map(_is_holdout, named.values())):
+        raise InputError(
+            'the task\'s groups decide a holdout, and it has none. Give it val_data="holdout", or drop them'
+        )
+    for name, data in named.items():
         if not _is_holdout(data):
             sets[name] = _single(data, f"val_data[{name!r}]" if name else "val_data", as_stream)
         elif not isinstance(train, Mixture):
-            train, sets[name] = _split(train)
+            train, sets[name] = _split(train, task)
         else:
             for source, whole in train.sources.items():
-                train.sources[source], sets[f"{name}-{source}" if name else source] = _split(whole)
+                train.sources[source], sets[f"{name}-{source}" if name else source] = _split(whole, task)
     return train, sets
 
 
@@ -50,8 +56,23 @@ def _is_holdout(data: Any) -> bool:
     return isinstance(data, str) and data == "holdout"
 
 
-def _split(data: Single) -> tuple[Single, Single]:
-    return data.split() if isinstance(data, Stream) else hold_out(data)
+def _split(data: Single, task: Task) -> tuple[Single, Single]:
+    if isinstance(data, Rows):
+        return hold_out(data, _groups_of(data, task.groups), task.label)
+    if task.groups is not None:
+        raise InputError("the task's groups need indexed data. Filter the stream into train_data and val_data yourself")
+    return data.split()
+
+
+def _groups_of(rows: Rows, groups: Any) -> Sequence[Any] | None:
+    if isinstance(groups, str):
+        try:
+            return rows.labels(groups)
+        except (LookupError, TypeError) as error:
+            raise InputError(f"the rows have no {groups!r}, which the task's groups names. Name a column") from error
+    if groups is not None and len(groups) != len(rows):
+        raise InputError(f"the task has {len(groups):,} groups for {len(rows):,} examples. Give one for each example")
+    return groups
 
 
 def _single(data: Any, name: str, as_stream: StreamReader) -> Single:

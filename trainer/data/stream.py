@@ -15,6 +15,7 @@ from trainer.data.records import Tally
 from trainer.data.units import OwnIterable, Reader, Unit, start, with_its_state
 from trainer.errors import InputError
 from trainer.messages import warn
+from trainer.rules import current_rules
 from trainer.seeding import derive
 
 HOLDOUT_ROWS, HOLDOUT_UNITS, HOLDOUT_STRIDE = 1000, 25, 10
@@ -56,7 +57,7 @@ class Shards:
                 rows += reader.turn(OPENING_ROWS - len(rows), 1 << 26)[0]
             if not reader.has_ended or len(rows) == OPENING_ROWS:
                 break
-        return digest(rows)
+        return digest(rows, current_rules().reads_content)
 
     @cached_property
     def trial(self) -> Trial:

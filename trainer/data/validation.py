@@ -9,6 +9,7 @@ import torch
 
 from trainer.config import Config
 from trainer.data.examples import Job, make_examples
+from trainer.data.holdout import scored_indices
 from trainer.data.indexed import Rows
 from trainer.data.opening import Single
 from trainer.data.placement import map_tensors, to_device
@@ -34,6 +35,7 @@ class ValidationBatches:
 
     def __init__(self, task: Task, data: Single, config: Config, ranks: Ranks, device: torch.device) -> None:
         self._data, self._config, self.ranks, self.device = data, config, ranks, device
+        self._scored = scored_indices(len(data), config.val_rows) if isinstance(data, Rows) else np.arange(0)
         self._examples = make_examples(task, data, config, training=False)
         self._workers = Workers(self._examples, worker_count(self._examples, None, config, device), device)
         self.tally = Tally(config.skip_bad_rows)
@@ -73,8 +75,7 @@ class ValidationBatches:
     def _chunks(self, size: int) -> Iterator[Any]:
         data, most = self._data, self._config.val_rows
         if isinstance(data, Rows):
-            end = min(len(data), most or len(data))
-            return (np.arange(start, min(start + size, end)) for start in range(0, end, size))
+            return (self._scored[start : start + size] for start in range(0, len(self._scored), size))
         # Every process reads every row of a stream, so only one of them counts what is skipped.
         tally = self.tally if self.ranks.is_main else Tally(self._config.skip_bad_rows, quiet=True)
         rows = itertools.islice(data.in_order(tally), most)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.config import Config
 from trainer.devices.device import default_device
@@ -71,3 +71,11 @@ def refuse_scaling_half_weights(parameters: Iterable[tuple[str, Tensor]]) -> Non
                 f"--precision fp16 needs the trained weights in fp32, and {name} is {parameter.dtype}. Load the model "
                 "in float32, or use --precision bf16"
             )
+
+
+def rounding_of(models: Iterable[nn.Module], config: Config, device: torch.device) -> float:
+    """The relative error of one operator. A GPU's fp32 is TF32, which has the 10 bits of fp16."""
+    weights = {parameter.dtype for model in models for parameter in model.parameters()}
+    if config.precision == "bf16" or torch.bfloat16 in weights:
+        return 2**-8
+    return 2**-10 if config.precision == "fp16" or torch.float16 in weights or device.type != "cpu" else 2e-6

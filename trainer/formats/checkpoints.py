@@ -21,7 +21,7 @@ _OPTIMIZER: Json = {"optimizer_class": None, "optimizer_members": None, "optimiz
 
 
 def upgrade_state(state: Json) -> Json:
-    state = _RUN | _MODEL | _OPTIMIZER | {"is_interim": False} | state
+    state = _RUN | _MODEL | _OPTIMIZER | {"is_interim": False, "witness": None} | state
     for kind, defaults in (("learners", _MODEL), ("optimizers", _OPTIMIZER)):
         state[kind] = {name: defaults | own for name, own in state[kind].items()}
     state["parts"].get("best", {}).setdefault("last", None)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from trainer.rules import Rules
+
 Json = dict[str, Any]
 # A run that release 1 began keeps its defaults. For a newer setting, this has the value that does as it did.
 _RELEASE_1_DEFAULTS: dict[str, Json] = {
@@ -37,7 +39,14 @@ def upgrade_record(record: Json) -> Json:
 
 def lineage(record: Json | None) -> Json:
     """The entries by which config.json remembers the release that began its run. `record` is None for a new one."""
-    return {key: record[key] if record else 2 for key in ("order", "defaults")}
+    return {"order": record["order"], "defaults": record["defaults"]} if record else {"order": 2, "defaults": 3}
+
+
+def rules_of(record: Json | None) -> Rules:
+    if not record:
+        return Rules()
+    is_todays = record["defaults"] >= 3
+    return Rules(is_todays, is_todays, is_todays, dict(record.get("decisions", {})))
 
 
 def stored_defaults(record: Json, given: set[str]) -> Json:
@@ -45,7 +54,7 @@ def stored_defaults(record: Json, given: set[str]) -> Json:
     if record["defaults"] == 1:
         return _RELEASE_1_DEFAULTS.get(record["recipe"], {})
     # Release 2 kept release 1's batch size for a command that split the batch itself.
-    if record["recipe"] == "tabular" and {"micro_batch_size", "grad_accum"} <= given:
+    if (record["defaults"], record["recipe"]) == (2, "tabular") and {"micro_batch_size", "grad_accum"} <= given:
         return {"batch_size": record["settings"]["batch_size"]}
     return {}
 

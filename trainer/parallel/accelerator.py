@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.config import Config
-from trainer.messages import warn
 from trainer.parallel.deepspeed import DeepSpeed
 from trainer.parallel.gradients import clip_any
 from trainer.parallel.models import Models
@@ -23,6 +22,7 @@ from trainer.parallel.process_settings import ProcessSettings
 from trainer.parallel.ranks import Ranks
 from trainer.process import phases
 from trainer.process.host import filter_warnings
+from trainer.rules import current_rules
 from trainer.scoped import setting
 
 
@@ -89,6 +89,8 @@ class TrainerAccelerator(Accelerator):
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if owners := [s for s in models.engines.strategies if not set(s.parameters.values()).isdisjoint(parameters)]:
             return self._deepspeed_norm(owners, max_norm)
+        if models.clipped_with_the_first and not set(parameters).isdisjoint(models.first.parameters.values()):
+            parameters = list(dict.fromkeys(parameters + models.clipped_with_the_first))
         if models.shared_scale:
             models.shared_scale.unscale_owners_of(parameters)
         elif not models.first.sharded and not any(p.grad.is_sparse for p in parameters if p.grad is not None):
@@ -101,5 +103,8 @@ class TrainerAccelerator(Accelerator):
         """DeepSpeed has clipped already."""
         if (max_norm != self._clip or len(owners) > 1) and not self._has_warned_of_clipping:
             self._has_warned_of_clipping = True
-            warn("DeepSpeed clips each model by itself, to --clip, whatever the loop gives to clip_grad_norm_")
+            current_rules().refuse(
+                "DeepSpeed clips each model by itself, to --clip, and this loop clips otherwise. Call clip_grad_norm_ "
+                "for one model at a time, with `config.clip or math.inf`"
+            )
         return torch.tensor([float(owner.engine.get_global_grad_norm() or 0) for owner in owners]).norm()

@@ -70,8 +70,8 @@ class DeepSpeed(Strategy):
             raise InputError(f"{kind} has an optimizer and is frozen. {FIXED_AT_THE_START}")
         if not all(own.issuperset(group["params"]) for group in optimizers[0].param_groups):
             raise InputError(
-                f"under DeepSpeed the optimizer of {kind} cannot hold parameters of anything else. Give each model "
-                "its own optimizer, or use accelerate_configs/fsdp.yaml"
+                f"under DeepSpeed the optimizer of {kind} cannot hold parameters of anything else. Make them part "
+                "of that model, give each model its own optimizer, or use accelerate_configs/fsdp.yaml"
             )
         for part in parts_of(optimizers[0]):
             if (name := type(part).__name__) not in _FOR_PARTITIONS:

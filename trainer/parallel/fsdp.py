@@ -153,6 +153,16 @@ class FSDP(Strategy):
 
     @contextmanager
     def trying(self) -> Iterator[None]:
+        with super().trying(), self._recovering():
+            yield
+
+    @contextmanager
+    def looking(self) -> Iterator[nn.Module]:
+        with self._recovering(), super().looking() as model:
+            yield model
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
         try:
             yield
         except Exception:
@@ -161,7 +171,6 @@ class FSDP(Strategy):
             raise
         finally:
             self.release()
-            self.model.zero_grad()
 
     def trial_gradients(self, loss: Tensor) -> list[Tensor]:
         loss.backward()

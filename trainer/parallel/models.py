@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 from typing import Any
 
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import extract_model_from_parallel
@@ -41,6 +42,7 @@ class Models:
         self.optimizers: list[Any] = []
         self.shared_scale: SharedScale | None = None
         self.ordered_backward = OrderedBackward(accelerator, ranks) if config.same_bits else None
+        self.clipped_with_the_first: list[Tensor] = []
         self._prepared: set[Strategy] = set()
         self._unwrapped: list[Strategy] = []
         """Replicated models that DDP does not hold: unprepared ones, and those that were frozen when prepared."""
@@ -112,6 +114,12 @@ class Models:
         if self._ranks.size > 1 and not is_prepared(module):
             self._unwrapped.append(strategy)
         return strategy
+
+    def train_with_the_first(self, modules: list[nn.Module]) -> None:
+        """The task's further modules: they start alike on all processes, and are clipped together with its model."""
+        self.clipped_with_the_first = [parameter for module in modules for parameter in module.parameters()]
+        for parameter in self.clipped_with_the_first if self._ranks.size > 1 else ():
+            dist.broadcast(parameter.data, src=0)
 
     def attach_first(self, model: nn.Module) -> None:
         if self.first not in self._prepared:  # the loop has called `prepare_model`, or nothing

@@ -107,10 +107,11 @@ class Ranks:
             raise
         return share(outcome)
 
-    def main_first(self, work: Callable[[], T]) -> T:
-        """Run `work` everywhere, but on the main process first, so that it alone downloads and caches."""
+    def main_first(self, work: Callable[[], T], decisions: dict[str, Any]) -> T:
+        """Run `work` everywhere, but on the main process first, so that it alone downloads, caches and decides."""
         results: list[T] = []
         self.on_main(lambda: results.append(work()))
+        decisions.update(self.on_main(lambda: decisions))
         self.each(lambda: None if self.is_main else results.append(work()))
         return results[0]
 

@@ -252,6 +252,12 @@ class Strategy(Protocol):
         trained = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
         return list(torch.autograd.grad(loss, trained, materialize_grads=True))
 
+    @contextmanager
+    def looking(self) -> Iterator[nn.Module]:
+        """For a forward pass between two steps, which may fail. Gradients stay as they are."""
+        with self.evaluating(alone=False) as model:
+            yield model
+
     def runs_alone(self) -> bool:
         """Whether `evaluating(alone=True)` is possible, in which a forward pass needs no other process."""
         return True

@@ -22,10 +22,13 @@ from trainer.checkpoint.export import (
 from trainer.checkpoint.inventory import SUMMARY, model_flaws, read_summary
 from trainer.checkpoint.manifest import MANIFEST, RECIPE, STATE, list_checkpoints, refuse_newer
 from trainer.checkpoint.raw_tensor_file import MODEL_REMEDY
+from trainer.credentials import has_lost_credentials
+from trainer.data.holdout import scored_part
 from trainer.data.opening import Single, open_data, validation_fingerprint
 from trainer.devices.device import default_device
 from trainer.errors import InputError, refuse_other_names
 from trainer.formats.checkpoints import upgrade_state
+from trainer.formats.records import rules_of
 from trainer.formats.streams import stream_reader
 from trainer.lazy import deferred
 from trainer.lazy.stored import Stored
@@ -39,8 +42,9 @@ from trainer.predict.recipe_file import read_recipe
 from trainer.predict.remedies import remedies_after_training
 from trainer.predict.sampling import Sampling
 from trainer.predict.scores import scores_of
-from trainer.process.host import restoring
+from trainer.process.host import restoring, until_the_end
 from trainer.report.metrics import best_record, loss_of_lines, read_metrics
+from trainer.rules import following
 from trainer.run.folder import RunFolder, require_sound_assets
 from trainer.run.warm_start import open_checkpoint
 from trainer.sources.options import DataConfig
@@ -98,7 +102,7 @@ def _checkpoint_folder(folder: RunFolder, record: dict[str, Any], wanted: str) -
         with suppress(OSError, ValueError, KeyError):
             return kept[_recorded_best(folder, kept[max(kept)], lines)]
         scored = [line for line in lines if line["step"] in kept]
-        if (best := best_record(scored, record["settings"]["monitor"])) is None:
+        if (best := best_record(scored, record)) is None:
             raise InputError(f"no checkpoint of {folder.path} has been evaluated, so none is the best. Choose last")
         return kept[best["step"]]
     step = max(kept) if wanted == "last" else int(wanted) if wanted.isdecimal() else None
@@ -218,6 +222,7 @@ class Trained:
         given = {"encoding": encoding, "separator": separator, "val_rows": val_rows}
         config = replace(config, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
         DataConfig.validate(config)
+        until_the_end(following(rules_of(self._record if data is None else None)))
         if not exact_match and answer_pattern is None:
             return _flat(self._scores(config, is_own=data is None))
         pattern = compiled(answer_pattern)
@@ -243,7 +248,10 @@ class Trained:
         return {name: scores_of(self._predictor, task, data, config, precision) for name, data in sets.items()}
 
     def _with_exact_match(self, matching: ExactMatch, config: Any, is_own: bool) -> dict[str, dict[str, Any]]:
-        questions = matching.predictor.questions(matching, config, is_own, lambda config: self._open(config)[1])
+        def open_sets(config: Any) -> dict[str, Single]:
+            return {name: scored_part(data, config.val_rows) for name, data in self._open(config)[1].items()}
+
+        questions = matching.predictor.questions(matching, config, is_own, open_sets)
         by_set = {name: matching.scores(own, config.val_rows) for name, own in questions.by_set.items()}
         losses = self._scores(config, is_own) if questions.has_text else {}
         return {name: losses.get(name, {}) | matches for name, matches in by_set.items()}
@@ -252,6 +260,11 @@ class Trained:
         if self._record is None:
             raise InputError("an exported model does not know its validation data. Give --data, or the run folder")
         config, began_in = self._config(self._record["settings"]), Path(self._record["launch"]["directory"])
+
+        if has_lost_credentials((config.data, config.val_data)):
+            raise InputError(
+                "the run does not keep the credentials of its data's URL. Give the data to score as --data"
+            )
 
         def found(where: Any) -> Any:
             """A relative path was relative to where the run was started."""

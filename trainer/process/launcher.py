@@ -15,6 +15,8 @@ from typing import Any
 
 import psutil
 
+from trainer.credentials import command_without_credentials
+
 _LAUNCHERS = {
     "accelerate": "accelerate",
     "accelerate-launch": "accelerate",
@@ -119,19 +121,23 @@ def read_launch() -> Launch:
         clip=clip if clip is not None else number(given.get("gradient_clipping"), float),
         cpu=cpu or bool(given.get("use_cpu")),
         threads_chosen=threads_chosen or "num_cpu_threads_per_process" in given,
-        script=shlex.join(script),
+        script=shlex.join(command_without_credentials(script)),
         precision=precision,
     )
 
 
 def command_line() -> str:
-    """The command that started this run, launcher included."""
+    """The command that resumes this run, launcher included, without its credentials."""
+    return shlex.join(word for word in command_without_credentials(_command()) if word != "--fresh")
+
+
+def _command() -> list[str]:
     found = _find_launcher()
     if found is None:
         installed = Path(sys.argv[0]).stem == "trainer"
-        return shlex.join(["trainer", *sys.argv[1:]] if installed else ["python", *sys.orig_argv[1:]])
+        return ["trainer", *sys.argv[1:]] if installed else ["python", *sys.orig_argv[1:]]
     _, kind, words = found
-    return shlex.join((["accelerate", "launch"] if kind == "accelerate" else ["torchrun"]) + words)
+    return (["accelerate", "launch"] if kind == "accelerate" else ["torchrun"]) + words
 
 
 @cache

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from trainer.config import FIXED, FREE, SHAPE, OptimizerName, Schedule, flag, settings
     from trainer.data.examples import SeededTransform, WholeBatches
     from trainer.data.fingerprint import digest
-    from trainer.data.indexed import HOLDOUT_SHARE, Rows, Selection, hold_out, holdout_indices
+    from trainer.data.holdout import HOLDOUT_SHARE, hold_out, holdout_indices, scored_indices
+    from trainer.data.indexed import Rows, Selection
     from trainer.data.placement import to_device
     from trainer.data.records import Tally
     from trainer.devices import hub_kernels
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from trainer.lazy.deferred import real
     from trainer.lazy.deferred_models import is_deferred, make_whole
     from trainer.lazy.stored import Stored, whole
-    from trainer.messages import say, tallies, warn
+    from trainer.messages import quiet, say, tallies, warn
     from trainer.parallel.blocks import repeated_blocks
     from trainer.parallel.ranks import Ranks
     from trainer.predict.classes import (
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from trainer.private.tensors import outside_dispatch_modes
     from trainer.process.host import filter_warnings
     from trainer.report.flops import counting_flops
+    from trainer.rules import current_rules
     from trainer.run.folder import RunFolder
     from trainer.run.warm_start import weights_at
     from trainer.scoped import replaced, setting

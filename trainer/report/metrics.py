@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer.report.directions import direction_of
 from trainer.storage import disk
 from trainer.storage.locations import Location
 
@@ -68,17 +69,18 @@ def validation_sets(tags: Iterable[str]) -> list[str]:
 
 def monitored(monitor: str, sets: Sequence[str]) -> tuple[str, int]:
     """The tag that --monitor names, and the sign that makes lower better. A name alone is the first set's."""
-    direction, _, name = monitor.rpartition(":")
-    set_name, _, metric = name.removeprefix("val/").partition("/")
+    name = monitor.rpartition(":")[2].removeprefix("val/")
+    set_name, _, metric = name.partition("/")
     if not metric or set_name not in sets:
-        set_name, metric = sets[0] if sets else "", name.removeprefix("val/")
-    return validation_tag(set_name, metric), 1 if direction == "min" or (
-        direction != "max" and metric == "loss"
-    ) else -1
+        set_name, metric = sets[0] if sets else "", name
+    return validation_tag(set_name, metric), 1 if direction_of(monitor) == "min" else -1
 
 
-def best_record(records: list[Record], monitor: str) -> Record | None:
-    tag, sign = monitored(monitor, _last_sets(records))
+def best_record(records: list[Record], run: dict[str, Any]) -> Record | None:
+    """`run` is its config.json. Figures from before an edit of the task do not count."""
+    tag, sign = monitored(run["settings"]["monitor"], _last_sets(records))
+    edited_at = max((change["step"] for change in run["changes"] if change.get("is_an_edit")), default=-1)
+    records = [record for record in records if record["step"] > edited_at]
     return min((r for r in records if r.get(tag) is not None), key=lambda record: sign * record[tag], default=None)
 
 

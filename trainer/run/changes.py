@@ -1,10 +1,13 @@
 """Whether a command continues the run in a folder, and what it changes if it does."""
 
+from pathlib import Path
 from typing import Any
 
 from trainer.config import FIXED, FREE, Config, flag, marked, settings
+from trainer.credentials import hide_credentials
 from trainer.data import SOURCE, WEIGHTS
 from trainer.errors import InputError, listing
+from trainer.rules import current_rules
 from trainer.run.folder import RunFolder
 
 _TRAINING_DATA = "the training data"
@@ -28,7 +31,7 @@ def allowed_changes(
             f"{folder.path} holds another run, of {theirs or 'a script'} and not of {ours or 'a script'}. "
             "Nothing was changed. Give another --out"
         )
-    old, new = record["settings"], settings(config)
+    old, new = hide_credentials(record["settings"]), settings(config)
     free = marked(type(config), FREE) - ({"micro_batch_size"} if config.same_bits else set())
     known = (name for name in new if name in old and name not in free and (data or new[name] is not None))
     names = [name for name in known if old[name] != new[name]]
@@ -44,7 +47,8 @@ def allowed_changes(
         told = "; ".join(_in_words(name, *changes[name], epochs) for name in refused)
         raise InputError(
             f"{folder.path} holds a run with other settings: {told}. Nothing was changed. "
-            f"Give the run's own flags and files again, or another --out. {_remedy(changes, fixed)}"
+            "Give the run's own flags and files again, or begin anew with --fresh or another --out. "
+            f"{_remedy(changes, fixed)}"
         )
     return [{"setting": name, "from": before, "to": now} for name, (before, now) in changes.items()]
 
@@ -72,3 +76,16 @@ def shown(value: Any) -> str:
             f"{name} {part:g}" if isinstance(part, float) else f"{name} {part}" for name, part in value.items()
         )
     return "unset" if value is None else f"[{value}]" if "," in str(value) else str(value)
+
+
+def refuse_other_first_weights(config: Config, record: dict[str, Any]) -> None:
+    """A run that has begun reads no --init-from. So the flag names what it began with, or is left out."""
+    stored = record["settings"].get("init_from")
+    if config.init_from is not None and settings(config)["init_from"] != stored:
+        earlier = stored and Path(record["launch"]["directory"], stored).resolve()
+        if earlier != Path(config.init_from).resolve():
+            current_rules().refuse(
+                f"{config.out} holds a run that began {f'from {stored}' if stored else 'without --init-from'}, so "
+                f"--init-from {config.init_from} would have no effect. Drop the flag to go on with that run, or begin "
+                "anew with --fresh or another --out"
+            )

@@ -21,5 +21,6 @@ def with_earlier_choices(config: Config, accelerator: Accelerator, record: dict[
         config,
         precision=precision_of(accelerator),
         compile=compiles,
+        keep=config.keep or stored.get("keep"),
         deterministic=False if began_without else config.deterministic,
     )

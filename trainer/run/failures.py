@@ -77,6 +77,16 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
         r"Connection (closed|reset) by peer|gloo.*(Read error|Broken pipe)|remote process exited", text
     ):
         return TrainerError(f"another process of this job has died; its own message has the cause. {_SAFE}")
+    if (
+        runtime
+        and re.search(r"(same dtype|should be the same|expected scalar type)", text)
+        and re.search(r"BFloat16|Half", text)
+    ):
+        return InputError(
+            f"at {_own_line(error)} a tensor in half precision meets one in float32 ({first_line[:200]}). Trained "
+            "weights "
+            "are kept in float32. Take out the casts to half precision, and give --precision bf16 for its speed"
+        )
     if runtime and "have incompatible tensor type" in text and is_worth_deferring():
         return InputError(
             f"at {_own_line(error)} a tensor's `data` is set to one that has no memory yet. Move the code that does "

@@ -17,6 +17,7 @@ from trainer.checkpoint.export import (
 from trainer.checkpoint.inventory import SUMMARY
 from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.reader import Checkpoint
+from trainer.config import KEPT_CHECKPOINTS
 from trainer.errors import TrainerError
 from trainer.messages import say, warn
 from trainer.report.console import figures
@@ -44,7 +45,9 @@ def write_final_model(opened: OpenRun, learners: Learners, last: Location, step:
         say(f"stopped early at step {step}: no new best in {config.patience} evaluation(s)")
 
     def write() -> None:
-        store.prune(folder.checkpoints, config.keep, best.step)  # a kill may have cut the last pruning short
+        store.prune(
+            folder.checkpoints, config.keep or KEPT_CHECKPOINTS, best.step
+        )  # a kill may have cut the last pruning short
         mend_assets(folder, task.assets)
         records, evaluated = read_metrics(folder.path), chosen if chosen == best.step else best.last_evaluated
         # If that line was lost, an earlier step's figures must not pass for this one's.
@@ -109,7 +112,7 @@ def result_of(opened: OpenRun, step: int) -> Result:
     folder, ranks, as_given = opened.folder, opened.ranks, opened.setup.config.out
     if opened.finished:
         elsewhere = ANOTHER_PLACE_ON_A_STORE if opened.mirror else "another --out"
-        say(f"the run in {as_given} has already finished, at step {step}. For a new one, give {elsewhere}")
+        say(f"the run in {as_given} has already finished, at step {step}. For a new one, give --fresh or {elsewhere}")
     summary = _summary(opened)
     metrics = ranks.on_main(lambda: latest(read_metrics(folder.path))) | summary["validation"]
     scores = f"  ({figures(summary['validation'], 'val/')})" if summary["validation"] else ""

@@ -11,7 +11,7 @@ def make_accelerator(config: Config) -> Accelerator:
     """The launcher decides the device, processes and strategy; the config decides the accumulation."""
 
     def stored_precision() -> str | None:
-        records = (RunFolder(where).begun() for where in (config.checkpoints, config.out) if where)
+        records = (RunFolder(where).begun() for where in (config.checkpoints, config.out) if where and not config.fresh)
         return next((record["launch"]["precision"] for record in records if record), None)
 
     return new_accelerator(config, stored_precision)

@@ -8,6 +8,7 @@ from typing import Any, Self
 from trainer.checkpoint.reader import Checkpoint
 from trainer.data.batches import Batches
 from trainer.data.description import describe_training, size_in_words
+from trainer.data.holdout import SAME_DATA
 from trainer.devices.device import device_name
 from trainer.devices.precision import precision_of
 from trainer.errors import listing
@@ -20,6 +21,7 @@ from trainer.report.histograms import histograms_of
 from trainer.report.metrics import monitored
 from trainer.report.reporter import Reporter, loggable
 from trainer.report.speed import Speed
+from trainer.rules import current_rules
 from trainer.run.assets import write_assets
 from trainer.run.opening import OpenRun
 from trainer.run.record import write_record
@@ -78,13 +80,15 @@ class RunLogger:
             say(f"{name}: {sum(map(math.prod, own.shapes.values())):,} parameters")
         if len(setup.val) > 1:
             say(f"the best step is decided by {monitored(config.monitor, list(setup.val))[0]}")
+        if not setup.hints.is_tested and self._opened.data["train"] == self._opened.data["val"]:
+            say(SAME_DATA)
         describe_training(setup.train, setup.val, config, launch["processes"])
         modes = {name: module.training for name, module in setup.task.model.named_modules()}
         if resting := [name for name, training in modes.items() if not training and modes[name.rpartition(".")[0]]]:
             say(f"left in eval mode, as the task has them: {listing(resting, 3)}")
 
-    def begin(self, checkpoint: Checkpoint | None, choices: dict[str, Any]) -> None:
-        self._opened.ranks.on_main(lambda: self._begin_on_main(checkpoint, choices))
+    def begin(self, checkpoint: Checkpoint | None, choices: dict[str, Any], edits: list[dict[str, Any]]) -> None:
+        self._opened.ranks.on_main(lambda: self._begin_on_main(checkpoint, choices, edits))
         if self._opened.setup.config.histogram_every and not self._learners.first.strategy.keeps_gradients:
             warn("DeepSpeed drops the gradients inside its step, so --histogram-every logs the weights only")
         if self.speed.flops is None:
@@ -93,18 +97,19 @@ class RunLogger:
             self._flop_counts = self._flop_hooks.enter_context(counting_flops(self._opened.setup.task.model))
         self.speed.start()
 
-    def _begin_on_main(self, checkpoint: Checkpoint | None, choices: dict[str, Any]) -> None:
+    def _begin_on_main(self, checkpoint: Checkpoint | None, choices: dict[str, Any], edits: list[Any]) -> None:
         opened, launch = self._opened, self._launch()
         state: dict[str, Any] = {"step": 0, "lines_of_this_step": 0, "lines_before": 0, "evaluation_owed": False}
         state |= checkpoint.state if checkpoint else {}
         step = state["step"]
-        folder, changes = opened.folder, list(opened.changes)
+        folder, changes = opened.folder, opened.changes + edits
         before = (folder.record() or {}).get("launch", launch)
         if step and before["precision"] != launch["precision"]:
             changes.append({"setting": "precision", "from": before["precision"], "to": launch["precision"]})
         facts: dict[str, Any] = {
             "data": opened.data,
             "choices": choices,
+            "decisions": current_rules().decisions,
             "trains_with_assets": opened.setup.hints.trains_with_assets,
             "launch": launch | {"command": command_line(), "directory": opened.directory},
         }

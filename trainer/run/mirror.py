@@ -4,11 +4,13 @@ The main process works in the local folder as in any run. It fills that from the
 changed with each checkpoint. The checkpoints themselves go to the store alone. This module does not import torch.
 """
 
+import shutil
 import uuid
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
-from trainer.checkpoint.inventory import SUMMARY
+from trainer.checkpoint.inventory import SUMMARY, set_aside_if_touched
 from trainer.checkpoint.manifest import MANIFEST, find_damage, list_checkpoints, remove_checkpoint
 from trainer.errors import InputError, listing
 from trainer.messages import say
@@ -102,8 +104,22 @@ class Mirror:
             with disk.new_folder(folder) as scratch:
                 for inner, _ in (self.root / name).files():
                     (self.root / name / inner).download(disk.path_within(scratch, inner))
-        elif folder.exists():
-            disk.remove_folder(folder)
+                self._save_the_users_files(folder, scratch)
+        else:
+            self._save_the_users_files(folder, None)
+
+    def _save_the_users_files(self, folder: Path, successor: Path | None) -> None:
+        """Without a successor, the run's own files go."""
+        if folder == self._local.model:
+            set_aside_if_touched(folder, successor)
+            if successor is None and folder.exists():
+                disk.remove_folder(folder)
+            return
+        for path in [path for path in folder.rglob("*") if path.is_file()]:
+            if path.parent.name == _EVENTS and path.name.startswith("events."):
+                path.unlink()
+            elif successor and not (successor / path.relative_to(folder)).exists():
+                shutil.copyfile(path, disk.path_within(successor, path.relative_to(folder)))
 
     def _move_to_the_store(self) -> None:
         local, record = self._local, self._local.record() or {}
@@ -156,14 +172,16 @@ class Mirror:
 
     def send_model(self) -> None:
         self.send_logs()
-        _send_folder(self._local.path / "model", self.root / "model", last=SUMMARY)
+        outdated = (self.stored.summary() or {}).get("files", ())
+        _send_folder(self._local.path / "model", self.root / "model", SUMMARY, outdated)
 
 
-def _send_folder(source: Path, target: RemotePath, last: str | None = None) -> None:
-    """In place of what is there. The file that makes the folder count is the first to go and the last to come."""
+def _send_folder(source: Path, target: RemotePath, last: str | None = None, outdated: Container[str] = ()) -> None:
+    """The file that makes the folder count is the first to go and the last to come."""
     if last:
         (target / last).unlink()
-    target.remove_tree()
+    for name in [name for name, _ in target.files() if name in outdated]:
+        (target / name).unlink()
     names = [path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()]
     for name in sorted(names, key=lambda name: name == last):
         (target / name).upload(source / name)

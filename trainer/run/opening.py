@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,16 +13,19 @@ from accelerate import Accelerator
 
 from trainer.config import Config
 from trainer.errors import InputError, Stopped, TrainerError
+from trainer.formats.records import rules_of
 from trainer.formats.streams import stream_reader
 from trainer.lazy.deferred_models import is_deferred
 from trainer.messages import warn
 from trainer.parallel.ranks import Ranks
 from trainer.process.launcher import read_launch, restart_count
 from trainer.report.trackers import require_trackers
+from trainer.rules import following
 from trainer.run.assets import mend_assets
-from trainer.run.changes import allowed_changes
+from trainer.run.changes import allowed_changes, refuse_other_first_weights
 from trainer.run.choices import with_earlier_choices
 from trainer.run.folder import RunFolder
+from trainer.run.fresh import begin_afresh
 from trainer.run.mirror import Mirror
 from trainer.run.warm_start import warm_start
 from trainer.storage import disk
@@ -30,6 +33,7 @@ from trainer.storage.locations import Location, local_copy, location
 from trainer.storage.shared_disk import comes_into_view
 from trainer.task import Build, Earlier, Task
 from trainer.training.frozen import fingerprint
+from trainer.training.reuse import refuse_a_trained_model
 from trainer.training.setup import Setup, set_up
 
 ANOTHER_PLACE_ON_A_STORE = "another --out and another --checkpoints"
@@ -56,6 +60,7 @@ class OpenRun:
     """config.json as the start before this one left it; empty for a new run."""
     may_split: bool
     """Neither a flag nor the launcher says how the batch is split."""
+    names_the_micro_batch: bool
     insists_on_compiling: bool
     init_from: Location | None
     directory: str
@@ -69,6 +74,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
     mirror = Mirror(config.checkpoints, out) if config.checkpoints else None
     folder = RunFolder(out, mirror.root if mirror else None)
     init_from = None if config.init_from is None else location(config.init_from).absolute()
+    rules_apply = ExitStack()
     try:
         require_trackers(config.trackers)
         is_restart = not ranks.everywhere(restart_count() == 0)  # each machine counts its own
@@ -78,11 +84,19 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             ranks.each(lambda: mirror.join(lease_number, ranks.rank))
         config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
         record, insists_on_compiling = ranks.on_main(lambda: folder.begun() or {}), bool(config.compile)
+        rules = rules_apply.enter_context(following(rules_of(record)))
+        names_the_micro_batch, resumes = config.micro_batch_size is not None, ranks.on_main(folder.has_progress)
+        if resumes:
+            refuse_other_first_weights(config, record)
         may_split = not (config.micro_batch_size or config.grad_accum or config.same_bits or read_launch().accumulation)
         config = with_earlier_choices(config, accelerator, record)
         earlier = _earlier(mirror.stored if mirror else folder, config, ranks)
         accumulation, as_stream = accelerator.gradient_accumulation_steps, stream_reader(record)
-        setup = ranks.main_first(lambda: set_up(build, config, earlier, accumulation, ranks.size, as_stream))
+        setup = ranks.main_first(
+            lambda: set_up(build, config, earlier, accumulation, ranks.size, as_stream), rules.decisions
+        )
+        if not resumes and init_from is None:
+            ranks.each(lambda: refuse_a_trained_model(setup.task.model, build))
         epochs, length_flag = config.epochs, "--steps" if config.epochs is None else "--epochs"
         config, data = setup.config, ranks.on_main(setup.fingerprints) | _frozen_fingerprints(setup.task, ranks)
         ranks.on_main(folder.claim)
@@ -94,7 +108,6 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         if ranks.on_main(lambda: mend_assets(folder, setup.task.assets)) and mirror:
             ranks.on_main(mirror.send_assets)
         finished = ranks.on_main(lambda: _is_finished(folder, mirror, config))
-        resumes = ranks.on_main(folder.has_progress)
         if init_from is not None and not resumes:
             warm_start(setup.task, init_from, ranks)
         yield OpenRun(
@@ -110,6 +123,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             finished=finished,
             record=record,
             may_split=may_split and accumulation == 1,
+            names_the_micro_batch=names_the_micro_batch,
             insists_on_compiling=insists_on_compiling,
             init_from=init_from,
             directory=directory,
@@ -120,6 +134,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             error.args = (str(error).replace("another --out", ANOTHER_PLACE_ON_A_STORE),)
         raise
     finally:
+        rules_apply.close()
         folder.release()
         if mirror:
             mirror.lease.release()
@@ -154,6 +169,9 @@ def _claim_and_check(folder: RunFolder, mirror: Mirror | None, config: Config, i
         folder.claim()
     if mirror:
         mirror.claim()
+    if config.fresh:
+        begin_afresh(folder, mirror, config, is_restart or "SLURM_RESTART_COUNT" in os.environ)
+    if mirror:
         mirror.fetch(folder)
     elif folder.has_progress() and (url := folder.store_url()):
         raise InputError(f"the run in {folder.path} keeps its checkpoints on a store. Add --checkpoints {url}")

@@ -8,6 +8,7 @@ from typing import Any
 from trainer import __version__
 from trainer.checkpoint.manifest import FORMAT
 from trainer.config import Config, settings
+from trainer.credentials import hide_credentials
 from trainer.data import SOURCE
 from trainer.formats.records import lineage
 from trainer.messages import say
@@ -21,6 +22,10 @@ def write_record(
     folder: RunFolder, config: Config, step: int, changes: list[dict[str, Any]], facts: dict[str, Any]
 ) -> None:
     earlier = folder.record() or {}
+    # An edit is found by the checkpoint's witness, and so anew at each start from there.
+    kept = [
+        change for change in earlier.get("changes", []) if not (change.get("is_an_edit") and change["step"] >= step)
+    ]
     for change in changes:
         say(f"changed at step {step}: {change['setting']} from {shown(change['from'])} to {shown(change['to'])}")
     record = {
@@ -29,8 +34,8 @@ def write_record(
         "id": earlier.get("id") or uuid.uuid4().hex,
         "recipe": config._recipe,
         **lineage(folder.begun()),
-        "settings": settings(config),
-        "changes": earlier.get("changes", []) + [{"step": step} | change for change in changes],
+        "settings": settings(config) | ({"init_from": earlier["settings"].get("init_from")} if step else {}),
+        "changes": hide_credentials(kept) + [{"step": step} | change for change in changes],
         "versions": _versions(),
     }
     # A source that left the mixture keeps its place, so it must be the same if it comes back.

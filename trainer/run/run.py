@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.config import Config
 from trainer.data.batches import Batches
@@ -20,6 +21,7 @@ from trainer.process import phases
 from trainer.process.signals import Interrupted
 from trainer.process.stopping import BY_THE_LAUNCHER, StopRequests
 from trainer.process.watchdog import Watchdog
+from trainer.run.examination import Examination
 from trainer.run.failures import clear_up
 from trainer.run.final_model import load_final_model, result_of, write_final_model
 from trainer.run.folder import RunFolder
@@ -39,6 +41,7 @@ from trainer.training.fast_paths import FastPaths
 from trainer.training.guard import Guard
 from trainer.training.learners import Learners
 from trainer.training.loop_checks import LoopChecks
+from trainer.training.reuse import note_as_trained
 from trainer.training.schedulers import refuse_changed_rate
 from trainer.training.step_log import StepLog
 
@@ -102,10 +105,17 @@ class Run:
         self._fast_paths = FastPaths(setup, learners, compiler, ranks)
         self._guard = enter(closing(Guard(learners)))
         self._step_log = StepLog(config.max_bad_steps, ranks)
-        self._checks = LoopChecks(learners, self._step_log, config, ranks)
+        self._checks = LoopChecks(task, learners, self._step_log, config, ranks)
         self._data = enter(closing(Batches(task, setup.train, config, ranks, self._device)))
+        enter(setting(setup.loss, "known_count", self._data.count_of))
+        self._cleanup.push(lambda kind, *_: self._note_the_training(build, kind))
         self._evaluator = enter(closing(Evaluator(setup, opened.data["val"], learners, ranks)))
         self._logger = enter(RunLogger(opened, learners, self._step_log, self._data, self._fast_paths))
+
+    def _note_the_training(self, build: Build | Task, ended_by: type[BaseException] | None) -> None:
+        """--profile leaves its loops by an exception of its own, and uses the model again."""
+        if self._status.step and issubclass(ended_by or Exception, Exception | KeyboardInterrupt):
+            note_as_trained(self.task.model, build)
 
     def __enter__(self) -> Self:
         return self
@@ -141,27 +151,41 @@ class Run:
         opened, learners, enter = self._opened, self._learners, self._cleanup.enter_context
         learners.attach(model, optimizer, named)
         self._cleanup.callback(self._fast_paths.close)
-        choices = {} if opened.finished else tune(opened, learners, self._fast_paths, self._data)
+        examination, best = Examination(opened, learners), self._evaluator.best
+        if not opened.resumes:
+            examination.try_the_task()
+        choices = {} if opened.finished else tune(opened, learners, self._fast_paths, self._data, examination.trial)
         self._logger.announce()
+        self._state = learners.named_state(self._ranks, {"data": self._data, "ledger": self._step_log, "best": best})
         if opened.finished:
+            examination.check_the_finished_run(self._state)
             self._status.step = load_final_model(opened, learners, as_built=True)["run_step"]
             return self._status.step
         refuse_changed_rate(learners.extras, {change["setting"] for change in opened.changes})
-        best = self._evaluator.best
-        self._state = learners.named_state(self._ranks, {"data": self._data, "ledger": self._step_log, "best": best})
+        if self.task.preview and not opened.setup.val:
+            self._evaluator.training_batch = examination.trial.batches(self.config.micro_batch_size or 1, 1)[0][0]
         checkpointer = enter(open_checkpointer(opened, self._state))
-        self._restored = enter(Saver(opened, checkpointer, self._status, self._logger, best, self._checks))
+        self._restored = enter(Saver(opened, checkpointer, self._status, self._logger, best, self._checks, examination))
         checkpoint = self._saver.resume()
         if checkpoint is None and opened.init_from is not None:
             warm_start_others(learners, opened.init_from, self._ranks)
+        if examination.changes:  # figures of other code say nothing of this
+            best.begin_again()
+        examination.check_the_split()
+        enter(setting(opened.setup.loss, "on_first_training_call", partial(self._check_the_loss, examination)))
         learners.start_averages(checkpoint)
         self._checks.start()
         self._require_no_stop()
-        self._logger.begin(checkpoint, choices)
+        self._logger.begin(checkpoint, choices, examination.changes)
         self._require_no_stop()
         self._requests.training = True
         self._saver.restart_timer()
         return self._status.step
+
+    def _check_the_loss(self, examination: Examination, loss: Tensor) -> None:
+        """Only now is it known that the loop trains with it."""
+        examination.object_to_the_split()
+        self._checks.idle_weights.note_those_in(loss)
 
     @property
     def _saver(self) -> Saver:
@@ -211,7 +235,10 @@ class Run:
         self._saver.save_if_requested(or_interim=status.evaluation_owed or evaluates_next, wait=self._must_stop)
 
     def _is_time_to_evaluate(self, step: int) -> bool:
-        has_something_to_do = bool(self._opened.setup.val) or self._evaluate not in (None, self.evaluate)
+        has_something_to_do = bool(self._opened.setup.val or self.task.preview) or self._evaluate not in (
+            None,
+            self.evaluate,
+        )
         return has_something_to_do and self.due(step, self.config.eval_every)
 
     def _evaluate_after_the_checkpoint(self, step: int) -> None:
@@ -235,7 +262,10 @@ class Run:
             self._ranks.on_main(opened.mirror.send_marks)
         self._requests.is_answered = True
         where = f"at step {self._status.step} by {(own or reasons)[0]}"
-        return Stopped(f"stopped {where}, with a checkpoint. Give the same command to go on")
+        return Stopped(
+            f"stopped {where}, with a checkpoint. Give the same command{' without --fresh' * self.config.fresh} to go "
+            "on"
+        )
 
     def _wait_for_the_batch(self) -> None:
         """No line of the next step has run yet. So if the data fails or stalls, one process can still save."""
@@ -326,7 +356,7 @@ class Run:
 
     def evaluate(self, step: int) -> dict[str, float]:
         """Score the validation data, log the figures, and return them by tag."""
-        if not self._opened.setup.val:
+        if not (self._opened.setup.val or self.task.preview):
             return {}
         self._step_log.flush_pending_steps()
         with self._logger.speed.paused():
@@ -337,9 +367,10 @@ class Run:
         # A step counts once, also where the loop scores other weights too, or a resume repeats the lines before it.
         best = self._evaluator.best
         if step != best.last_evaluated and (self._status.has_begun or self._status.step == 0):
-            best.require_among(result.scores)
+            if result.scores:
+                best.require_among(result.scores)
+                self.wants_save |= best.update(step, result.scores)
             self._logger.log(step, {**result.scores, **result.previews})
-            self.wants_save |= best.update(step, result.scores)
         return result.scores
 
     def save(self, step: int) -> None:

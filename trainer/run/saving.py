@@ -14,10 +14,11 @@ from trainer.checkpoint.named_state import NamedState
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.store import Store
 from trainer.checkpoint.uploads import Uploads
-from trainer.config import settings
+from trainer.config import KEPT_CHECKPOINTS, settings
 from trainer.errors import InputError, Stopped
 from trainer.parallel.ranks import Ranks
 from trainer.report.metrics import METRICS
+from trainer.run.examination import Examination
 from trainer.run.logger import RunLogger
 from trainer.run.opening import OpenRun
 from trainer.run.status import LoopStatus
@@ -45,7 +46,7 @@ def open_checkpointer(opened: OpenRun, state: NamedState) -> Iterator[Checkpoint
             channel = stack.enter_context(Ranks())
             uploads = Uploads(mirror.stored.checkpoints, drafts, mirror.lease, mirror.send_logs, channel)
             store = stack.enter_context(closing(uploads))
-        yield stack.enter_context(Checkpointer(state, store, opened.setup.config.keep, on_saved))
+        yield stack.enter_context(Checkpointer(state, store, opened.setup.config.keep or KEPT_CHECKPOINTS, on_saved))
 
 
 class Saver:
@@ -57,10 +58,11 @@ class Saver:
         logger: RunLogger,
         best: Best,
         checks: LoopChecks,
+        examination: Examination,
     ) -> None:
         self._opened, self._config, self._checkpointer = opened, opened.setup.config, checkpointer
         self._status, self._logger, self._best, self._checks = status, logger, best, checks
-        self._saved_at = time.monotonic()
+        self._examination, self._saved_at = examination, time.monotonic()
         self._is_requested = False
 
     def __enter__(self) -> Self:
@@ -80,12 +82,14 @@ class Saver:
                     f"the run in {folder.path} had checkpoints, and none is left. Nothing was changed. "
                     "Put one back, or start anew with another --out"
                 )
-            return None
+            with self._examination.resuming(None):
+                return None
         if (step := checkpoint.state["step"]) > steps:
             raise InputError(
                 f"the run is at step {step}, past the {steps} that {self._opened.length_flag} gives. Raise it"
             )
-        self._checkpointer.load(checkpoint)
+        with self._examination.resuming(checkpoint):
+            self._checkpointer.load(checkpoint)
         self._status.step, self._status.evaluation_owed = step, checkpoint.state["evaluation_owed"]
         return checkpoint
 
@@ -138,6 +142,7 @@ class Saver:
             "lines_of_this_step": self._logger.lines_of(step),
             "lines_before": self._logger.lines_before(step),
             "settings": settings(self._config),
+            "witness": self._examination.witness(),
         }
 
     def final_state(self) -> AbstractContextManager[Location]:

@@ -11,13 +11,13 @@ from trainer.training.learners import Learners
 from trainer.training.trial import Trial
 
 
-def tune(opened: OpenRun, learners: Learners, fast_paths: FastPaths, batches: Batches) -> dict[str, Any]:
+def tune(opened: OpenRun, learners: Learners, fast_paths: FastPaths, batches: Batches, given: Trial) -> dict[str, Any]:
     """Returns the choices, for the run's record. Those that were made for another kind of device do not count."""
     record, strategy, config = opened.record, learners.first.strategy, opened.setup.config
     launch, device, share = record.get("launch", {}), opened.accelerator.device, config.batch_size // opened.ranks.size
     earlier = record.get("choices", {}) if launch.get("device") == device.type else {}
     # With several models the task's loss is not the loop's whole step, so a pass of it would show little.
-    trial = Trial(opened.setup, learners) if len(learners.all) == 1 else None
+    trial = given if len(learners.all) == 1 else None
     batches.move_to_the_device()
 
     size = share

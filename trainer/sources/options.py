@@ -25,6 +25,8 @@ class DataConfig(Config):
     """The split to train on; by default train."""
     val_split: str | None = field(default=None, metadata=FREE)
     """The split to evaluate on."""
+    group_column: str | None = field(default=None, metadata=FIXED)
+    """Hold out whole groups of rows, such as patients, by this column. The model does not see it."""
     streaming: bool = field(default=False, metadata=FIXED)
     """Read the data as training goes, in bounded memory, with no index and no copy."""
     format: Format | None = field(default=None, metadata=FIXED)
@@ -46,8 +48,14 @@ class DataConfig(Config):
                 raise InputError(f"--encoding {self.encoding} is unknown. Give one like utf-8 or cp1252") from None
         if self.separator not in (None, "tab", "\\t") and len(self.separator or "") != 1:
             raise InputError(f"--separator must be one character or `tab`, not {self.separator!r}")
+        if self.group_column and (self.streaming or self.val_split or (self.val_data and self.data)):
+            raise InputError("--group-column decides a holdout of indexed data, and this run would have none. Drop it")
         if self.streaming and self.epochs is not None:
             raise InputError("--epochs needs indexed data, since a stream's length is unknown. Give --steps")
+
+    @property
+    def _ends_with_the_best(self) -> bool:
+        return self.patience is not None
 
     def _build_with(self, build: Callable[..., Any], earlier: Any) -> Any:
         return build(self, earlier)

@@ -8,8 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from trainer.data.holdout import SAME_DATA
 from trainer.data.mixture import mix
 from trainer.errors import InputError, suggestion
+from trainer.messages import say
+from trainer.rules import current_rules
+from trainer.sources.groups import split_by_group
 from trainer.sources.locate import Located, is_hub_name, locate, split_name
 from trainer.sources.options import DataConfig, TextDataConfig
 from trainer.sources.source import Source
@@ -48,10 +52,24 @@ def open_sources(config: DataConfig, usual: str, by_line: bool = False) -> Sourc
         raise InputError("--data is missing. Give a file, a folder, a glob, a URL or a Hub name")
     located = locate(config.data, config.subset, want_images)
     split = training_split(located, config.data, config.split)
-    usable = (name for name in ("validation", "test") if name != split)
+    train, usable = source(located, split), [name for name in _validating_splits(located, config) if name != split]
     if val is None and (val_split := choose_split(located, config.data, config.val_split, *usable)):
+        if config.group_column:
+            raise InputError(f"{config.data} has a validation split, so --group-column has nothing to decide. Drop it")
         val = source(located, val_split)
-    return source(located, split), val
+    if val is not None and val.fingerprint == train.fingerprint:
+        say(SAME_DATA)
+    return split_by_group(train, config.group_column) if config.group_column else (train, val)
+
+
+def _validating_splits(located: Located, config: DataConfig) -> tuple[str, ...]:
+    """A test split must not choose the model that it then scores."""
+    rules, is_next = current_rules(), "test" in located.splits and "validation" not in located.splits
+    chooses = rules.reads_content and (config._ends_with_the_best or bool(config.group_column))
+    if is_next and not (config.val_data or config.val_split) and rules.decide("spares the test split", lambda: chooses):
+        say("validation is held out of the training rows, so the test split stays unseen for `trainer evaluate --data`")
+        return ()
+    return "validation", "test"
 
 
 @dataclass

@@ -2,13 +2,13 @@
 
 import errno
 import math
-import re
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from trainer.credentials import without_credentials
 from trainer.errors import InputError, TrainerError, number_from_env
 from trainer.messages import warn
 from trainer.process import progress
@@ -76,6 +76,4 @@ def _patience() -> float:
 
 
 def _cause_of(error: Exception) -> str:
-    """Without the passwords and signatures that an address in it may hold."""
-    text = f"{type(error).__name__}: {str(error) or 'no answer'}"
-    return re.sub(r"(?<=//)[^/\s]*@|\?[^\s\"']*", "", text).rstrip(". ")[:300]
+    return without_credentials(f"{type(error).__name__}: {str(error) or 'no answer'}").rstrip(". ")[:300]

@@ -1,5 +1,6 @@
 """Writes that a kill or a power cut leaves either undone or whole."""
 
+import itertools
 import json
 import os
 import shutil
@@ -24,6 +25,12 @@ def flush(path: Location) -> None:
 
 def scratch_for(path: P, role: str = "new") -> P:
     return cast(P, path.with_name(f"{SCRATCH}{role}-{path.name}"))
+
+
+def unused_name(path: P, suffix: str = "") -> P:
+    """Beside `path`, and with a number if it has to be."""
+    names = (f"{path.name}{suffix}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    return cast(P, next(other for name in names if not (other := path.with_name(name)).exists()))
 
 
 def publish(scratch: Path, path: Path) -> None:

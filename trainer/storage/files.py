@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import filetype
 import xxhash
 
+from trainer.credentials import without_credentials
 from trainer.errors import DataChanged, InputError, TrainerError
 from trainer.storage.cache import cached
 
@@ -33,13 +35,8 @@ _WHOLE_HASH_BYTES, _SAMPLED_FILES, _SAMPLE_BYTES = 1 << 30, 64, 1 << 16
 _SHORT_READS, _LONG_READS = 1 << 12, 1 << 20
 
 
-def _shown(location: str) -> str:
-    """A URL loses its query, where a signed one keeps its secret."""
-    return location.partition("?")[0] if "://" in location else location
-
-
 def format_of(name: str) -> str | None:
-    path = PurePosixPath(_shown(name).lower())
+    path = PurePosixPath((name.partition("?")[0] if "://" in name else name).lower())
     return FORMATS.get(path.with_suffix("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix)
 
 
@@ -57,7 +54,10 @@ class File:
         object.__setattr__(self, "path", os.path.join(os.getcwd(), self.location) if self.is_local else self.location)
 
     def __str__(self) -> str:
-        return self.shown_as or _shown(self.location)
+        return self.shown_as or (self.location if self.is_local else without_credentials(self.location))
+
+    def __fspath__(self) -> str:
+        return self.path
 
     @property
     def is_local(self) -> bool:
@@ -101,7 +101,7 @@ class File:
 
         with self.open_raw(_SHORT_READS) as raw:
             ending = getattr(filetype.archive_match(raw.read(512)), "extension", None)
-        return None if ending == "zip" and not str(self).lower().endswith(".zip") else compressions.get(ending)
+        return None if ending == "zip" and not re.search(r"(?i)\.zip($|\?)", str(self)) else compressions.get(ending)
 
     @contextmanager
     def _readable(self) -> Iterator[None]:

@@ -57,7 +57,7 @@ def _with_retries(name: str, attempt: Callable[[], T]) -> T:
             if error.status not in _PASSING_STATUSES:
                 raise InputError(f"{name} answered {cause}. Check the address")
         else:
-            cause = " ".join(word.partition("?")[0] for word in str(error).split()) or type(error).__name__
+            cause = " ".join(str(error).split()) or type(error).__name__
             if isinstance(error, _LASTING):
                 raise InputError(f"cannot read {name}: {type(error).__name__}: {cause}. Check the address")
         if failures < retries:

@@ -1,29 +1,25 @@
 """The best evaluation so far, and early stopping."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer.errors import InputError, suggestion
-from trainer.messages import warn
 from trainer.report.metrics import monitored
-
-_SOUNDS_LIKE_AN_ERROR = re.compile(r"(?<![a-z])(loss|error|mae|r?mse|perplexity|[wc]er)(?![a-z])[^/]*$", re.IGNORECASE)
 
 
 class Best:
     def __init__(self, monitor: str, patience: int | None, data: str | None, sets: list[str]) -> None:
         self._tag, self._sign = monitored(monitor, sets)
-        if self._sign < 0 and not monitor.startswith("max:") and _SOUNDS_LIKE_AN_ERROR.search(monitor):
-            warn(f"the best step is the one with the highest {monitor}. For the lowest, give --monitor min:{monitor}")
         self._patience = patience
         # A best by another metric, or on other data, says nothing about this one.
         self._basis = [self._tag, self._sign, data]
-        self.step: int | None = None
-        self._score = math.inf
-        self._evaluations_since = 0
         self.last_evaluated: int | None = None
+        self.begin_again()
+
+    def begin_again(self) -> None:
+        self.step: int | None = None
+        self._score, self._evaluations_since = math.inf, 0
 
     def require_among(self, tags: Iterable[str]) -> None:
         name, names = self._tag.removeprefix("val/"), [tag.removeprefix("val/") for tag in tags]

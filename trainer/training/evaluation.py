@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from trainer.data.placement import map_tensors, to_device
 from trainer.data.records import SKIPPED
 from trainer.data.validation import ValidationBatches
 from trainer.errors import InputError
@@ -19,6 +20,7 @@ from trainer.seeding import borrowed_globals, derive, seed_globals
 from trainer.task import Task
 from trainer.training.best import Best
 from trainer.training.learners import Learners
+from trainer.training.loss import Loss
 from trainer.training.outputs import Outputs
 from trainer.training.setup import Setup
 from trainer.training.sums import Sums, Totals
@@ -56,7 +58,11 @@ def without_gradients(work: Callable[[], T]) -> T:
 
 
 def score(
-    model: nn.Module, task: Task, batches: ValidationBatches, interrupted: Callable[[], bool] = lambda: False
+    model: nn.Module,
+    task: Task,
+    batches: ValidationBatches,
+    interrupted: Callable[[], bool] = lambda: False,
+    loss: Loss | None = None,
 ) -> dict[str, float] | None:
     """The means, the metrics and the count of one set; None if it was interrupted. Call it in `evaluation_mode`."""
     ranks, sums, count = batches.ranks, Sums(), 0
@@ -69,7 +75,8 @@ def score(
             seed_globals(seed, batches.device)
             outputs.add(task.outputs(model, batch.data), batch.examples)
         seed_globals(seed, batches.device)
-        found = task.loss(model, batch.data)
+        with loss.counting(batch.targets) if loss else nullcontext():
+            found = task.loss(model, batch.data)
         if batch.examples:
             sums.add(found)
             count += batch.targets
@@ -98,6 +105,8 @@ class Evaluator:
         self._device = learners.models.accelerator.device
         self._batches: dict[tuple[str, bool], ValidationBatches] = {}
         self._open = ExitStack()
+        self.training_batch: Any = None
+        """For the preview of a task without validation data."""
         self.best = Best(setup.config.monitor, setup.config.patience, fingerprint, list(setup.val))
 
     def close(self) -> None:
@@ -120,7 +129,9 @@ class Evaluator:
         modules = [strategy.prepared for strategy in strategies] + [strategy.model for strategy in strategies]
         with evaluation_mode(modules, self._device), self._learners.evaluating(alone) as model:
             for name in self._setup.val:
-                found = without_gradients(partial(score, model, task, self._batches_of(name, shared), interrupted))
+                found = without_gradients(
+                    partial(score, model, task, self._batches_of(name, shared), interrupted, self._setup.loss)
+                )
                 if found is None:
                     return None
                 scores |= {validation_tag(name, metric): value for metric, value in found.items()}
@@ -128,9 +139,13 @@ class Evaluator:
                 scores = ranks.on_main(lambda: scores)
             seed_globals(derive(self._setup.config.seed, "preview"), self._device)
             if (preview := task.preview) and (ranks.is_main or any(strategy.sharded for strategy in strategies)):
-                batches = self._batches_of(next(iter(self._setup.val)), shared)
-                return Evaluated(scores, without_gradients(lambda: preview(model, batches.first())))
+                return Evaluated(scores, without_gradients(lambda: preview(model, self._previewed(shared))))
             return Evaluated(scores, {})
+
+    def _previewed(self, shared: bool) -> Any:
+        if self._setup.val:
+            return self._batches_of(next(iter(self._setup.val)), shared).first()
+        return to_device(map_tensors(self.training_batch, torch.clone), self._device)
 
     def _batches_of(self, name: str, shared: bool) -> ValidationBatches:
         if (name, shared) not in self._batches:

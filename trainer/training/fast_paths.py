@@ -10,13 +10,12 @@ import torch
 from trainer.messages import say
 from trainer.parallel.ranks import Ranks
 from trainer.report.flops import counting_flops
-from trainer.scoped import replaced
+from trainer.scoped import replaced, setting
 from trainer.speed.compiling import Compiler
 from trainer.speed.estimates import is_bound_by_launches
 from trainer.speed.graphs import GraphedLoss, has_graphs
 from trainer.training.learners import Learners
 from trainer.training.setup import Setup
-from trainer.training.sums import checked
 from trainer.training.trial import Outcome, Trial
 
 COMPILING, GRAPHS = "compiling", "CUDA graphs"
@@ -126,7 +125,7 @@ class FastPaths:
         with ExitStack() as stack:
             stack.enter_context(self.compiler.compiled([b.model for b in models.strategies], by_blocks, shapes_vary))
             if not by_blocks:
-                stack.enter_context(replaced(task, "loss", checked(self.compiler.loss(self._setup.loss))))
+                stack.enter_context(setting(loss := self._setup.loss, "function", self.compiler.loss(loss.given)))
             yield
 
     def _graphed(self) -> AbstractContextManager[None]:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from trainer.private.optimizers import report_overflow
 from trainer.training.learners import Learners
 from trainer.training.step_log import Entry, Verdict
 from trainer.training.sums import Sums
-from trainer.training.trained_optimizer import TrainedOptimizer, warn_of_unsaved
+from trainer.training.trained_optimizer import TrainedOptimizer, refuse_unsaved
 
 
 def waiting_is_free(device: torch.device) -> bool:
@@ -35,7 +36,10 @@ class Guard:
         self._verdicts: list[Verdict] = []
         self._bad: Tensor | bool | None = None
         """The verdict under which optimizers are stepping now."""
-        self._bad_in_this_step = self._has_warned_of_unsaved = False
+        self._bad_in_this_step = False
+        self._steps = 0
+        self._first_seen: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+        """For each optimizer that the loop has not named. One that lasts a single step has no state to lose."""
         self._hook = register_optimizer_step_pre_hook(self._before_any_step)
         self._thread = threading.get_ident()
 
@@ -121,16 +125,16 @@ class Guard:
             return
         if any(state.includes(optimizer) for state in self._learners.optimizers):
             return
-        if not self._has_warned_of_unsaved:
-            self._has_warned_of_unsaved = True
-            warn_of_unsaved(optimizer)
+        if self._first_seen.setdefault(optimizer, self._steps) < self._steps:
+            self._first_seen[optimizer] = math.inf
+            refuse_unsaved(optimizer)
         if self._bad or not total_norm(gradients_of(optimizer)).isfinite():
             optimizer.zero_grad(set_to_none=True)
 
     def end_step(self, step: int, count: int) -> Entry:
         if not self._verdicts:
             raise InputError("the loop called run.advance without run.guard(grad_norm) in this step")
-        verdicts = [*self._verdicts, Verdict(self._sums)]
+        verdicts, self._steps = [*self._verdicts, Verdict(self._sums)], self._steps + 1
         # Under fp16 the optimizer has skipped by itself, but a CPU can tell at no cost.
         known = self._bad_in_this_step or (waiting_is_free(self._accelerator.device) and bool(self._bad))
         entry = Entry(step, count, verdicts, self._learners.first.strategy.loss_scale(), known)

@@ -1,34 +1,59 @@
 """The modules that a task's functions use besides its models, such as a loss with class weights."""
 
-import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from trainer.errors import InputError
+from trainer.parallel.buffers import saved_buffers
+from trainer.private.modules import Norm
 from trainer.task import Task
-
-_DEEPEST, _LONGEST = 7, 100
-_STANDARD_LIBRARY, _INSTALLED = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
+from trainer.training.loss import given_loss
+from trainer.training.reach import within_reach
 
 
 def helpers_of(task: Task) -> list[nn.Module]:
-    """Those that the functions which get a batch are, close over, name as globals, or hold as attributes."""
+    """Its `modules`, and those that the functions which get a batch are, close over, name as globals or hold."""
     if task._hints.has_pure_loss:
         return []
-    found: list[nn.Module] = []
-    seen: set[int] = set()
-    level: list[Any] = [task.loss, task.outputs, task.preview]
-    for _ in range(_DEEPEST):
-        level = list({id(thing): thing for thing in level if id(thing) not in seen}.values())
-        seen.update(map(id, level))
-        found += [thing for thing in level if isinstance(thing, nn.Module)]
-        level = [reached for thing in level for reached in _within_reach(thing)]
-    return found
+    things = within_reach([*task.modules, given_loss(task), task.outputs, task.preview])
+    return [thing for thing in things if isinstance(thing, nn.Module)]
+
+
+def check_modules(task: Task) -> None:
+    is_a_list = isinstance(task.modules, list | tuple | nn.ModuleList)
+    if not is_a_list or not all(isinstance(module, nn.Module) for module in task.modules):
+        raise InputError("the task's modules must be a list of modules, as in modules=[criterion]")
+    taken = {parameter for model in (task.model, *task.frozen.values()) for parameter in model.parameters()}
+    for module in task.modules:
+        if not taken.isdisjoint(module.parameters()):
+            raise InputError(
+                f"the {type(module).__name__} among the task's modules shares weights with another of its models. "
+                "Name only the parts that do not"
+            )
+        taken.update(module.parameters())
+
+
+def trained_modules(task: Task) -> dict[str, nn.Module]:
+    """By the names that they have in a checkpoint."""
+    numbered = enumerate(task.modules)
+    return {f"modules.{at}": module for at, module in numbered if any(p.requires_grad for p in module.parameters())}
+
+
+def saved_modules(task: Task) -> dict[str, nn.Module]:
+    """Also those that keep state in buffers, such as a queue of negatives. Class weights are settings."""
+    keeping = {f"modules.{at}": own for at, own in enumerate(task.modules) if own.training and changeable_buffers(own)}
+    return dict(sorted((keeping | trained_modules(task)).items()))
+
+
+def changeable_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """A norm's statistics are left out, since training does not read them."""
+    return {
+        name: getattr(owner, leaf)
+        for name, (owner, leaf) in saved_buffers(module).items()
+        if not isinstance(owner, Norm) and not type(owner).__module__.startswith("torch.nn.modules.loss")
+    }
 
 
 def place_helpers(helpers: list[nn.Module], models: Iterable[nn.Module], device: torch.device) -> None:
@@ -46,39 +71,3 @@ def _place(module: nn.Module, taken: set[nn.Module], device: torch.device) -> No
             setattr(module, name, buffer.to(device))
         for child in module.children():
             _place(child, taken, device)
-
-
-def _within_reach(thing: Any) -> Iterable[Any]:
-    if isinstance(thing, partial):
-        return [thing.func, *thing.args, *thing.keywords.values()]
-    if isinstance(thing, MethodType):
-        return [thing.__self__, thing.__func__]
-    if isinstance(thing, FunctionType):
-        return [
-            *_closed_over(thing),
-            *(thing.__defaults__ or ()),
-            *(thing.__kwdefaults__ or {}).values(),
-            *_globals(thing),
-        ]
-    if isinstance(thing, dict | list | tuple):
-        return () if len(thing) > _LONGEST else thing.values() if isinstance(thing, Mapping) else thing
-    if isinstance(thing, nn.Module | ModuleType | type | torch.Tensor) or not hasattr(thing, "__dict__"):
-        return ()
-    return [*vars(thing).values(), vars(type(thing)).get("__call__")]
-
-
-def _closed_over(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
-
-
-def _globals(function: FunctionType) -> list[Any]:
-    """A library's globals hold nothing of the user's."""
-
-    def names(code: CodeType) -> list[str]:
-        return [*code.co_names, *(n for inner in code.co_consts if isinstance(inner, CodeType) for n in names(inner))]
-
-    if function.__code__.co_filename.startswith((_STANDARD_LIBRARY, _INSTALLED)):
-        return []
-    return [function.__globals__[name] for name in names(function.__code__) if name in function.__globals__]

@@ -23,10 +23,10 @@ from trainer.private.accelerator import is_prepared
 from trainer.private.modules import module_holding
 from trainer.task import Task
 from trainer.training.frozen import FrozenModels
-from trainer.training.helpers import helpers_of, place_helpers
+from trainer.training.helpers import helpers_of, place_helpers, saved_modules
 from trainer.training.learner import Learner
 from trainer.training.optim import take_up
-from trainer.training.trained_optimizer import TrainedOptimizer, warn_of_unsaved
+from trainer.training.trained_optimizer import TrainedOptimizer, refuse_unsaved
 
 
 class Learners:
@@ -60,7 +60,8 @@ class Learners:
         for name, thing in named.items():
             if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
                 raise InputError(f"{name}, given to run.restore, needs the methods state_dict and load_state_dict")
-        helpers = helpers_of(self._task)
+        helpers, modules = helpers_of(self._task), saved_modules(self._task)
+        named = {name: module for name, module in modules.items() if module not in named.values()} | named
         for module in (*named.values(), *helpers):  # what was not sharded
             if isinstance(module, nn.Module):
                 deferred_models.make_whole(module)
@@ -73,6 +74,7 @@ class Learners:
         self.models.attach_first(model)
         placed = [strategy.model for strategy in self.models.strategies]
         place_helpers(helpers, placed, self.models.accelerator.device)
+        self.models.train_with_the_first(list(modules.values()))
         hub_kernels.choose_for_the_device(placed)
         self.all.append(Learner("", self.models.first, self._task.save_frozen))
         for name, thing in named.items():
@@ -87,7 +89,7 @@ class Learners:
             if isinstance(given, PreparedOptimizer):
                 given.on_new_group = state.add_group
         for given in unsaved:
-            warn_of_unsaved(given)
+            refuse_unsaved(given)
         self._refuse_copies()
         self.models.start([state.given for state in self.optimizers], shares_scale=not self.guard_affects_one_optimizer)
 
@@ -175,6 +177,13 @@ class Learners:
     def release(self) -> None:
         for strategy in self.models.strategies:
             strategy.release()
+
+    @contextmanager
+    def looking(self) -> Iterator[nn.Module]:
+        """For a forward pass with the weights as they are. This gives the first model."""
+        with ExitStack() as stack:
+            first, *_ = [stack.enter_context(strategy.looking()) for strategy in self.models.strategies]
+            yield first
 
     @contextmanager
     def evaluating(self, alone: bool) -> Iterator[nn.Module]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.config import Config
+from trainer.config import Config, flag
 from trainer.devices.precision import computes_in_bf16
 from trainer.errors import InputError
 from trainer.messages import warn
 from trainer.parallel.blocks import repeated_blocks, repeated_sequences, sparse_layers
+from trainer.rules import current_rules
+from trainer.seeding import borrowed_globals
 from trainer.task import Task
 from trainer.training.combined import Combined
 from trainer.training.muon import FastMuon
@@ -52,14 +55,50 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
         if config.optimizer != "adamw":
             raise InputError(f"--optimizer {config.optimizer} cannot apply: the task brings its own. Drop the flag")
         optimizer = task.optimizer(task.model, config)
-        if not any(math.isclose(group["lr"], config.lr) for group in optimizer.param_groups):
-            rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups)
-            warn(f"the task's optimizer peaks at {rates}, and train/lr shows --lr {config.lr:g}. Build it on config.lr")
+        _refuse_ignored_flags(partial(task.optimizer, task.model), optimizer, config)
     else:
         optimizer = _default_optimizer(task.model, config)
+    _add_modules(optimizer, task, config)
     for group in optimizer.param_groups:
         group["lr_scale"] = float(group["lr"]) / config.lr
     return optimizer
+
+
+def _refuse_ignored_flags(make: Callable[[Config], Optimizer], optimizer: Optimizer, config: Config) -> None:
+    """A group has the flag's value, or else another value gives other groups."""
+
+    def settings_of(optimizer: Optimizer) -> str:
+        return str(
+            [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+        )
+
+    for name in ("lr", "weight_decay"):
+        value = getattr(config, name)
+        if any(math.isclose(float(group.get(name, math.nan)), value) for group in optimizer.param_groups):
+            continue
+        if not config._is_given(name) and name != "lr":
+            continue
+        with borrowed_globals():
+            if settings_of(make(replace(config, **{name: 2 * value + 1e-3}))) != settings_of(optimizer):
+                continue
+        if config._is_given(name):
+            current_rules().refuse(
+                f"{flag(name)} {value:g} has no effect, since the task's optimizer does not use it. Give that "
+                f"optimizer {name}=config.{name}, or drop the flag"
+            )
+        else:
+            rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups)
+            warn(f"the task's optimizer peaks at {rates}, and train/lr shows --lr {config.lr:g}. Build it on config.lr")
+
+
+def _add_modules(optimizer: Optimizer, task: Task, config: Config) -> None:
+    """In groups of their own, since a fused step cannot mix them with sharded weights."""
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    idle = [p for module in task.modules for p in module.parameters() if p.requires_grad and p not in held]
+    for is_vector in (False, True):
+        if members := [parameter for parameter in idle if (parameter.ndim < 2) == is_vector]:
+            settings = {} if task.optimizer else _Kind("adamw", is_vector, 1.0).settings(config)
+            optimizer.add_param_group({"params": members} | settings)
 
 
 def _default_optimizer(model: nn.Module, config: Config) -> Optimizer:

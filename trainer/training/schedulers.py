@@ -13,6 +13,7 @@ from trainer.checkpoint.named_state import is_scheduler
 from trainer.errors import InputError
 from trainer.messages import warn
 from trainer.private.optimizers import inner_schedulers
+from trainer.rules import current_rules
 
 
 def follow_added_groups(extras: Iterable[Any]) -> None:
@@ -40,22 +41,22 @@ def refuse_changed_rate(extras: dict[str, Any], changed_flags: set[str]) -> None
             warn(f"{name} resumes with the length that it saved, whatever --steps is now")
 
 
-def warn_of_prepared_schedulers(extras: dict[str, Any], processes: int) -> None:
+def refuse_prepared_schedulers(extras: dict[str, Any], processes: int) -> None:
     for name, extra in extras.items():
         if isinstance(extra, AcceleratedScheduler) and extra.step_with_optimizer and processes > 1:
-            warn(
+            current_rules().refuse(
                 f"{name} was prepared, so it takes {processes} steps for one and follows the launch. Do not prepare it"
             )
 
 
-def warn_of_unsaved_schedulers(optimizers: list[Any], extras: dict[str, Any]) -> None:
+def refuse_unsaved_schedulers(optimizers: list[Any], extras: dict[str, Any]) -> None:
     # Not every scheduler leaves a mark on its optimizer, but each holds it.
     holders = gc.get_referrers(*optimizers)
     attributes = [holder for holder in holders if type(holder) is dict and "optimizer" in holder]
     found = {id(o): o for o in [*holders, *(gc.get_referrers(*attributes) if attributes else ())] if is_scheduler(o)}
     for scheduler in found.values():
         if not any(_contains(extra, scheduler) for extra in extras.values()):
-            warn(
+            current_rules().refuse(
                 "a resume would start the optimizer's scheduler anew. Add it to run.restore, as in scheduler=scheduler"
             )
             return
@@ -86,4 +87,6 @@ class RateWatch:
             self._last[name] = list(rates)
             if rates != last and rates[0] != scheduler.optimizer.param_groups[0]["lr"]:
                 self._last[name] = None
-                warn(f'the loop overwrites the rate that {name} has set. Take out its lines that set group["lr"]')
+                current_rules().refuse(
+                    f'the loop overwrites the rate that {name} has set. Take out its lines that set group["lr"]'
+                )

@@ -1,7 +1,6 @@
 """From a config and a `build` to a task that is ready to train."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.checkpoint.adapter import with_adapter_files
-from trainer.config import Config
+from trainer.config import Config, flag
 from trainer.data.examples import make_examples
 from trainer.data.indexed import Rows
 from trainer.data.opening import Data, Single, StreamReader, fingerprints, open_data
@@ -17,15 +16,18 @@ from trainer.data.orders import training_jobs
 from trainer.data.placement import to_device
 from trainer.devices import hub_kernels
 from trainer.devices.device import default_device
-from trainer.errors import InputError, listing
+from trainer.errors import InputError, listing, suggestion
 from trainer.lazy.deferred_models import refuse_meta
 from trainer.parallel.buffers import held_still
-from trainer.seeding import derive, seed_globals
+from trainer.report.directions import direction_of
+from trainer.rules import current_rules
+from trainer.seeding import derive, seed_globals, watching_for_draws
 from trainer.speed.estimates import compiles_by_default
 from trainer.task import Build, Earlier, Hints, Task
 from trainer.training.frozen import check_frozen, freeze
-from trainer.training.helpers import helpers_of
-from trainer.training.sums import checked
+from trainer.training.helpers import check_modules, helpers_of, trained_modules
+from trainer.training.loss import Loss
+from trainer.training.readiness import keep_in_fp32, set_train_mode
 
 
 @dataclass
@@ -35,8 +37,10 @@ class Setup:
     train: Data
     val: dict[str, Single]
     """By name. A task's only set has the empty name."""
-    loss: Callable[..., Any]
-    """As the task came with it."""
+    loss: Loss
+    """The task's, whatever has been put in its place since."""
+    is_seeded: bool
+    """Whether `build` has drawn from the generators that were seeded for it."""
 
     @property
     def hints(self) -> Hints:
@@ -56,7 +60,7 @@ def set_up(
 ) -> Setup:
     seed_globals(derive(config.seed, "build"), default_device())  # a `build` may make its weights on the device
     config = replace(config)  # a user's `build` may fill in settings
-    with hub_kernels.unless_asked_for():
+    with hub_kernels.unless_asked_for(), watching_for_draws(default_device()) as draws:
         task = build if isinstance(build, Task) else config._build_with(build, earlier)
     if not isinstance(task, Task):
         raise InputError(f"build returned a {type(task).__name__}. Let it return a trainer.Task")
@@ -64,11 +68,11 @@ def set_up(
     if not isinstance(task.model, nn.Module):
         raise InputError(f"the task's model is a {type(task.model).__name__}. Give it an nn.Module")
     check_frozen(task)
+    check_modules(task)
     for model in (task.model, *task.frozen.values()):
         refuse_meta(model)
     hub_kernels.drop_unless_asked_for([task.model, *task.frozen.values(), *helpers_of(task)])
-    if not task.model.training:  # as from_pretrained leaves it
-        task.model.train()
+    _make_ready(task, config)
     train, val = open_data(task, as_stream)
     _refuse_unusable_evaluation(task, config, list(val))
     resolved = config._resolved(accumulation, processes, len(train) if isinstance(train, Rows) else None)
@@ -79,7 +83,18 @@ def set_up(
     freeze(task)
     _materialise(task, train, resolved)
     assets = with_adapter_files(task.model, task.assets)
-    return Setup(replace(task, loss=checked(task.loss), assets=assets), resolved, train, val, task.loss)
+    loss = Loss(task, resolved)
+    return Setup(replace(task, loss=loss, assets=assets), resolved, train, val, loss, bool(draws))
+
+
+def _make_ready(task: Task, config: Config) -> None:
+    if current_rules().readies_weights and not task._hints.is_tested:
+        has_autocast = config.precision in ("bf16", "fp16") and default_device().type != "cpu"
+        for model in (task.model, *trained_modules(task).values()):
+            set_train_mode(model)
+            keep_in_fp32(model, has_autocast and model is task.model)
+    elif not task.model.training:
+        task.model.train()
 
 
 def _refuse_unusable_evaluation(task: Task, config: Config, sets: list[str]) -> None:
@@ -89,6 +104,17 @@ def _refuse_unusable_evaluation(task: Task, config: Config, sets: list[str]) -> 
         needs = "the task's metrics need" if task.metrics else "--patience needs"
         raise InputError(f'{needs} validation data. Give the task val_data, which may be "holdout"')
     name = config.monitor.rpartition(":")[2].removeprefix("val/")
+    for setting in ("monitor", "val_rows"):
+        if not sets and config._is_given(setting):
+            current_rules().refuse(
+                f'{flag(setting)} needs validation data. Give the task val_data, which may be "holdout", or drop the '
+                "flag"
+            )
+    if direction_of(config.monitor) is None:
+        current_rules().refuse(
+            f"--monitor {name} does not tell whether lower or higher is better."
+            f"{suggestion(name, ('loss', 'accuracy'))} Give min:{name} or max:{name}"
+        )
     if len(sets) > 1 and name != "loss" and name.partition("/")[0] not in sets:
         choices = " or ".join(f"{set_name}/{name.rpartition('/')[2]}" for set_name in sets)
         raise InputError(f"--monitor {name} does not name one of the validation sets. Give {choices}")

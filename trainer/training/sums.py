@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,26 +16,7 @@ Terms = dict[str, dict[str, list[float]]]
 """One process's "sums" and "counts" by name, each as terms that add up without rounding."""
 
 
-def checked(loss: Callable[..., Any]) -> Callable[..., Any]:
-    """The task's loss, with a clear error for what is not a dict of sums."""
-
-    def checked_loss(*arguments: Any, **options: Any) -> Mapping[str, Any]:
-        sums = loss(*arguments, **options)
-        if isinstance(sums, Mapping) and isinstance(sums.get("loss"), tuple):
-            raise InputError(
-                "the task's 'loss' is a pair, but the loop divides it before the batch's end. Return the sum alone, "
-                "and give the task a `count` for its divisor"
-            )
-        if not isinstance(sums, Mapping) or not isinstance(sums.get("loss"), Tensor):
-            got = f"the keys {list(sums)}" if isinstance(sums, Mapping) else f"a {type(sums).__name__}"
-            raise InputError(f'the task\'s loss returned {got}. Return {{"loss": a tensor summed over the batch, ...}}')
-        _require_a_number("loss", sums["loss"])
-        return sums
-
-    return checked_loss
-
-
-def _require_a_number(name: str, value: Any) -> None:
+def require_a_number(name: str, value: Any) -> None:
     if not isinstance(value, Tensor | int | float | np.number) or getattr(value, "shape", ()) != ():
         shape = f"has the shape {list(value.shape)}" if hasattr(value, "shape") else "is no number"
         raise InputError(f"the task's {name!r} {shape}. Return one number, summed over the batch, or (sum, count)")
@@ -114,7 +95,7 @@ def _exact_terms(values: Iterable[Any]) -> list[float]:
 
 
 def _append(values: list[Any], name: str, value: Any) -> None:
-    _require_a_number(name, value)
+    require_a_number(name, value)
     if len(values) == _MOST_UNREAD:
         values[:] = _exact_terms(values)
     values.append(value.detach().clone() if isinstance(value, Tensor) else value)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from trainer.checkpoint.optimizer_state import OptimizerState
 from trainer.errors import InputError
-from trainer.messages import warn
 from trainer.parallel.deepspeed_plugin import FIXED_AT_THE_START
 from trainer.parallel.optimizer import follow_replacements, plain_optimizer
+from trainer.rules import current_rules
 from trainer.training.learner import Learner
 
 
@@ -62,8 +62,8 @@ class TrainedOptimizer(OptimizerState):
             group.setdefault("lr_scale", float(group["lr"]) / self._peak_rate)
 
 
-def warn_of_unsaved(optimizer: Any) -> None:
-    warn(
+def refuse_unsaved(optimizer: Any) -> None:
+    current_rules().refuse(
         f"a resume would start the loop's {type(plain_optimizer(optimizer)).__name__} anew. Add it and its model to "
         "run.restore, as in critic=critic, critic_optimizer=other"
     )

@@ -2,30 +2,29 @@
 
 import gc
 import itertools
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from trainer.data.examples import make_examples
 from trainer.data.orders import training_jobs
 from trainer.data.placement import map_tensors, to_device
 from trainer.data.readers import Readers
-from trainer.messages import quiet
-from trainer.parallel.buffers import saved_buffers
 from trainer.parallel.piece import Piece
-from trainer.private.modules import buffer_slots
-from trainer.seeding import borrowed_globals, derive, global_state, seed_globals
-from trainer.training.helpers import helpers_of
+from trainer.seeding import derive, seed_globals, watching_for_draws
 from trainer.training.learners import Learners
+from trainer.training.passes import REENTRANT_WARNING, copy_with_gaps, few_at_a_time
 from trainer.training.setup import Setup
+from trainer.training.traces import Traces
 
 # It lifts the gradients of a mean above fp16's smallest numbers, and leaves room below its largest.
 _LOSS_SCALE = 256.0
-_MOST_COPIED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -53,19 +52,16 @@ class Outcome:
 class Trial:
     """Every process takes the same batches, also on a resume. The compiler fits its kernels to the first it sees."""
 
-    def __init__(self, setup: Setup, learners: Learners) -> None:
-        self._setup, self._strategies = setup, learners.models.strategies
+    def __init__(self, setup: Setup, learners: Learners, traces: Traces) -> None:
+        self._setup, self._strategies, self._traces = setup, learners.models.strategies, traces
         self._accelerator, self._first = learners.models.accelerator, learners.models.first
-        self._modules = [*(strategy.model for strategy in self._strategies), *helpers_of(setup.task)]
 
     def batches(self, size: int, count: int) -> list[tuple[Any, int]]:
-        """Micro-batches on the host, with their counts. Of a stream, they are the first rows of one shard."""
+        """Micro-batches on the host, with their counts."""
         setup = self._setup
-        config = replace(
-            setup.config, batch_size=size, micro_batch_size=size, lanes=1, shuffle_units=1, shuffle_window=size * count
-        )
+        config = replace(few_at_a_time(setup.config, size, size * count), balance=setup.config.balance)
         found: list[tuple[Any, int]] = []
-        with quiet(), borrowed_globals(), closing(Readers()) as readers:
+        with self._traces.of_loading(), closing(Readers()) as readers:
             examples = make_examples(setup.task, setup.train, config, training=True)
             for job, _ in itertools.islice(training_jobs(setup.task, setup.train, config, None, None, readers), count):
                 if (loaded := examples[job]).error:
@@ -73,25 +69,35 @@ class Trial:
                 found += zip(loaded.batches, loaded.counts, strict=True)
         return found
 
-    def run(self, batch: Any, count: int) -> Outcome:
-        """A forward and a backward pass of the task's loss, as it is now."""
-        device, task = self._accelerator.device, self._setup.task
+    @contextmanager
+    def _trying(self, batch: Any, count: int) -> Iterator[Any]:
+        device = self._accelerator.device
         with ExitStack() as stack:
-            stack.enter_context(borrowed_globals(device))
-            stack.enter_context(_put_back(self._modules))
-            if not task._hints.has_pure_loss and not self._first.sharded:
-                stack.enter_context(_weights_put_back(self._modules))
+            stack.enter_context(self._traces.of_a_pass())
+            stack.enter_context(self._setup.loss.counting(count))
             for strategy in self._strategies:
                 stack.enter_context(strategy.trying())
             seed_globals(derive(self._setup.config.seed, "trial"), device)
-            before = global_state(device)
-            sums = task.loss(self._first.prepared, to_device(map_tensors(batch, _copy), device))
-            loss = sums["loss"] / max(count, 1)
+            yield to_device(map_tensors(batch, copy_with_gaps), device)
+
+    def run(self, batch: Any, count: int) -> Outcome:
+        """A forward and a backward pass of the task's loss, as it is now."""
+        with self._trying(batch, count) as placed, watching_for_draws(self._accelerator.device) as draws:
+            loss = self._setup.task.loss(self._first.prepared, placed)["loss"] / max(count, 1)
             gradients = self._first.trial_gradients(loss * _LOSS_SCALE)
             norms = [Piece.of(gradient.to_dense()).data.abs().float().norm().cpu() for gradient in gradients]
-            after = global_state(device)
-        has_drawn = any(isinstance(state, Tensor) and not state.equal(after[name]) for name, state in before.items())
-        return Outcome(loss.detach().float().cpu(), torch.tensor(norms) / _LOSS_SCALE, has_drawn)
+        return Outcome(loss.detach().float().cpu(), torch.tensor(norms) / _LOSS_SCALE, bool(draws))
+
+    def starves_a_weight(self, batch: Any, count: int) -> bool:
+        """Whether one lies in a reentrant checkpoint whose inputs need no gradient, so that it gets none."""
+        with self._trying(batch, count) as placed, warnings.catch_warnings(record=True, action="always") as warned:
+            if not torch.is_grad_enabled():
+                return False
+            with _Starvation(warned) as starvation:
+                loss = self._setup.task.loss(self._first.prepared, placed)["loss"]
+            if self._first.sharded:  # it expects a backward pass
+                self._first.trial_gradients(loss)
+        return starvation.has_met_a_weight
 
     def free_memory(self) -> None:
         """After a pass that failed, whose tensors are held by its traceback."""
@@ -99,51 +105,18 @@ class Trial:
         getattr(torch.get_device_module(self._accelerator.device), "empty_cache", lambda: None)()
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """With the gaps of a view such as `tokens[:, 1:]`, since a compiled graph fits one layout only."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
-        return tensor.clone()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    copy = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-    return copy.detach().requires_grad_(tensor.requires_grad)  # or the graph would hold for such views only
+class _Starvation(TorchFunctionMode):
+    """torch warns as such a block begins. It has ended once an operator records a graph, or gets a result of one."""
 
+    def __init__(self, warned: Any) -> None:
+        super().__init__()
+        self._warned, self._is_inside, self.has_met_a_weight = warned, False, False
 
-@contextmanager
-def _put_back(models: list[nn.Module]) -> Iterator[None]:
-    """Buffers, and the attributes in which a module counts its calls or keeps a cache."""
-    modules = [module for model in models for module in model.modules()]
-    attributes = [dict(vars(module)) for module in modules]
-    buffers = [dict(buffer_slots(module)) for module in modules]
-    saved = (getattr(*place) for model in models for place in saved_buffers(model).values())
-    values = [(buffer, buffer.clone()) for buffer in saved if not buffer.is_sparse]
-    try:
-        yield
-    finally:
-        for module, own, bound in zip(modules, attributes, buffers, strict=True):
-            for entries, before in ((vars(module), own), (buffer_slots(module), bound)):
-                entries.clear()
-                entries.update(before)
-        with torch.no_grad():
-            for buffer, value in values:
-                (buffer if buffer.shape == value.shape else buffer.resize_(value.shape)).copy_(value)
-
-
-@contextmanager
-def _weights_put_back(models: list[nn.Module]) -> Iterator[None]:
-    """A forward pass may write to a parameter or a plain attribute, as a codebook does. The smallest are copied."""
-    modules = (module for model in models for module in model.modules())
-    held: Any = (value for module in modules for value in (*module.parameters(False), *vars(module).values()))
-    plain = {value for value in held if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided}
-    tensors = sorted((tensor for tensor in plain if not tensor.is_meta), key=lambda tensor: tensor.nbytes)
-    totals = itertools.accumulate(tensor.nbytes for tensor in tensors)
-    copies = [
-        (tensor, tensor.detach().to("cpu", copy=True))
-        for tensor, total in zip(tensors, totals, strict=True)
-        if total <= _MOST_COPIED_BYTES
-    ]
-    try:
-        yield
-    finally:
-        for tensor, before in copies:
-            if tensor.shape == before.shape and not before.equal(tensor.detach().cpu()):
-                tensor.data.copy_(before)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._is_inside |= any(REENTRANT_WARNING in str(warning.message) for warning in self._warned)
+        self._warned.clear()
+        tracked = [value for value in args if isinstance(value, Tensor) and value.requires_grad]
+        if torch.is_grad_enabled() or not all(tensor.is_leaf for tensor in tracked):
+            self._is_inside = False
+        self.has_met_a_weight |= self._is_inside and bool(tracked)
+        return func(*args, **(kwargs or {}))

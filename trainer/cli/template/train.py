@@ -37,7 +37,7 @@ def spirals(points: int) -> TensorDataset:
 
 
 def loss(model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Sums over the batch, not means: the loop divides by the count of the whole global batch."""
+    """A dict holds sums, which the loop divides by the count of the whole global batch. A mean may stand alone."""
     points, arms = batch
     logits = model(points)
     return {"loss": F.cross_entropy(logits, arms, reduction="sum"), "accuracy": (logits.argmax(1) == arms).sum()}

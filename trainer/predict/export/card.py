@@ -11,6 +11,7 @@ from trainer import __version__
 from trainer.catalog import recipe_configs
 from trainer.checkpoint.manifest import RECIPE
 from trainer.config import FREE, Config, flag, marked
+from trainer.credentials import hide_credentials
 from trainer.report.metrics import latest
 from trainer.storage import disk
 
@@ -35,7 +36,7 @@ def _settings_that_matter(record: dict[str, Any]) -> dict[str, Any]:
         name, value = setting.name, record["settings"].get(setting.name)
         is_told = value != setting.default or name in (*_ALWAYS, "data")
         if name not in free and value not in (None, []) and is_told:
-            found[name] = _without_private_parts(value) if name in _PLACES else value
+            found[name] = _without_private_parts(value) if name in _PLACES else hide_credentials(value, name)
     return found
 
 

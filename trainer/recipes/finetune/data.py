@@ -16,13 +16,12 @@ from trainer.recipes.kit import (
     Prepared,
     PreparedRows,
     Rows,
-    Selection,
     Source,
     Splits,
     Tally,
     cached_json,
     digest,
-    holdout_indices,
+    hold_out,
     in_groups,
     prepared,
     tallies,
@@ -52,9 +51,7 @@ class Examples(PreparedRows):
 
     def hold_out(self) -> tuple[Rows, Rows]:
         """By rows, so that the turns of a conversation stay on one side."""
-        rows = self.columns["row"].to_numpy()[:: self._stride]
-        is_held = np.isin(rows, holdout_indices(int(rows[-1]) + 1)[1])
-        return Selection(self, np.flatnonzero(~is_held)), Selection(self, np.flatnonzero(is_held))
+        return hold_out(self, groups=self.columns["row"].to_numpy()[:: self._stride])
 
 
 def load_data(splits: Splits, encoder_for: Callable[[Source], ChatEncoder], config: FinetuneConfig) -> tuple[Any, Any]:

@@ -50,6 +50,10 @@ class TabularConfig(DataConfig):
 
     _recipe = "tabular"
 
+    @property
+    def _ends_with_the_best(self) -> bool:
+        return self.final == "best" or super()._ends_with_the_best
+
     def validate(self) -> None:
         super().validate()
         self._at_least(1, "layers", "width")

@@ -100,7 +100,7 @@ def open_tables(config: TabularConfig) -> tuple[Labelled, Labelled | None]:
     try:
         return labelled, _labelled(val, config, is_for_training=False) if val else None
     except _NoLabels:
-        if val is None or config.val_data or config.val_split:
+        if val is None or config.val_data or config.val_split or config.group_column:
             raise
         say(f"{val.name} has no labels, so 10% of the training rows are held out. `trainer predict` can label it")
         return labelled, None

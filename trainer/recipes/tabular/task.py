@@ -14,13 +14,15 @@ from trainer.recipes.kit import (
     RecipeTask,
     Selection,
     classification_sums,
+    current_rules,
     flag,
-    hold_out,
     holdout_indices,
     inherited,
     listing,
+    quiet,
     read_recipe,
     say,
+    scored_indices,
     settings,
     tallies,
 )
@@ -39,7 +41,7 @@ _ROWS_OF_FULL_DECAY = 10_000
 def build(config: TabularConfig, earlier: Earlier | None = None) -> RecipeTask:
     train, val = open_tables(config)
     table, label, new_head = train.table, train.label, False
-    rows = np.arange(len(table.places)) if val else holdout_indices(len(table.places))[0]
+    rows, held_out = _split(train, val, config)
     if recipe := inherited(config, earlier):
         config, (features, target) = _with_the_columns_of(recipe["settings"], config), encodings_in(recipe)
         if target.classes and not set(table.texts(label)) <= set(target.classes):
@@ -55,22 +57,42 @@ def build(config: TabularConfig, earlier: Earlier | None = None) -> RecipeTask:
     elif config.arch == "ensemble":
         features.ramps = fit_ramps(whole.data["numbers"][rows], whole.data["label"][rows], bool(target.classes))
     config = _with_the_defaults_for(len(rows), config)
-    task = _task(TabularPredictor(config, features, target), config, whole, table, val)
+    task = _task(TabularPredictor(config, features, target), config, whole, table, val or (rows, held_out))
     return replace(task, hints=replace(task.hints, new_head=new_head))
 
 
 def task_for(predictor: TabularPredictor, config: TabularConfig) -> RecipeTask:
     train, val = open_tables(config)
-    return _task(predictor, config, EncodedRows(train, predictor.features, predictor.target), train.table, val)
+    whole = EncodedRows(train, predictor.features, predictor.target)
+    return _task(predictor, config, whole, train.table, val or _split(train, val, config))
+
+
+def _split(train: Labelled, val: Labelled | None, config: TabularConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Rows count as equal by what the model is given, so neither an id nor a spelling tells them apart."""
+    table, every = train.table, np.arange(len(train.table.places))
+    if val or not current_rules().reads_content:
+        return (every, every[:0]) if val else holdout_indices(len(every))
+    with quiet():
+        numbers, categories = Features.fit(table, every, train.label, config).encode(table)
+    labels = table.texts(train.label)
+    contents = [
+        (own.tobytes(), ids.tobytes(), label) for own, ids, label in zip(numbers, categories, labels, strict=True)
+    ]
+    has_classes = (config.task or kind_of_task(table, train.label, config)) == "classification"
+    return holdout_indices(len(every), contents, labels=labels if has_classes else None)
 
 
 def _task(
-    predictor: TabularPredictor, config: TabularConfig, whole: EncodedRows, table: Table, val: Labelled | None
+    predictor: TabularPredictor, config: TabularConfig, whole: EncodedRows, table: Table, val: Labelled | Any
 ) -> RecipeTask:
+    """`val` is a table, or the numbers of the training rows and of those held out."""
     target, labels = predictor.target, whole.data["label"]
-    if val is None:
-        (train_data, val_data), (kept, held_out) = hold_out(whole), holdout_indices(len(whole))
-        trained_on, scored_on = labels[kept], labels[held_out]
+    val_data: Any
+    if not isinstance(val, Labelled):
+        (train_data, val_data), (trained_on, scored_on) = (
+            (Selection(whole, at) for at in val),
+            (labels[at] for at in val),
+        )
     else:
         train_data, val_data = Selection(whole, np.arange(len(whole))), EncodedRows(val, predictor.features, target)
         trained_on, scored_on = labels, val_data.data["label"]
@@ -87,7 +109,7 @@ def _task(
         assets=predictor.save,
         hints=Hints(
             ends_with_the_best=config.final == "best",
-            verdict=partial(verdict, target, trained_on, scored_on[: config.val_rows]),
+            verdict=partial(verdict, target, trained_on, scored_on[scored_indices(len(scored_on), config.val_rows)]),
         ),
     )
 

@@ -89,7 +89,7 @@ def task_for(predictor: TextPredictor, config: FinetuneConfig, splits: Splits) -
         return load_texts(labelled, predictor.encoder, predictor.classes, config)
 
     def split(source: Source) -> tuple[Any, Any]:
-        return load(source, True).split() if config.streaming else hold_out(load(source, True))
+        return load(source, True).split() if config.streaming else hold_out(load(source, True), label="label")
 
     (train_data, val_data), scores = splits.task_data(load, split), _Scores(predictor)
     return RecipeTask(
