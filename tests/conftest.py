@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -41,22 +42,43 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no worker is left with one of them at the end."""
-    longest = [
-        "test_simulated",
-        "test_launched_jobs",
-        "test_distributed",
-        "test_stores",
-        "test_large_models",
-        "test_objectives",
-        "test_serve",
-        "test_slurm",
-        "test_stopping",
-        "test_clusters",
-        "test_fast_paths",
-    ]
-    items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also the launches that repeat another's checks")
+
+
+# Each of these launches has a sibling that runs by default: DDP on three processes for two, and ZeRO-3 for ZeRO-2.
+_REPEATED = re.compile(
+    r"test_launched_jobs\.py::.*\[zero2"
+    r"|test_distributed\.py::.*\[(ddp|zero2)[-\]]"
+    r"|test_large_models\.py::.*\[zero2"
+    r"|test_same_bits\.py::test_any_number.*\[2-"
+    r"|test_objectives\.py::test_any_launch.*\[(ddp|deepspeed)"
+    r"|test_finetune\.py::test_any_launch.*\[(ddp|fsdp.*compile|deepspeed.*full)"
+    r"|test_fast_paths\.py::test_the_head_in_chunks.*\[(ddp|deepspeed_zero2)"
+    r"|test_examples\.py::test_the_launch_does_not_change.*\[ddp"
+    r"|test_remedies_for_scripts\.py::test_launching.*\[(deepspeed|hsdp)"
+    r"|test_distributed\.py::test_one_run_passes.*\[stream"
+)
+# These start first, so that no worker is left with one of them at the end.
+_LONGEST = ["simulated", "launched_jobs", "distributed", "stores", "stopping", "fast_paths", "slurm", "examples"]
+_LONGEST += ["large_models", "stalls", "recipes", "tools", "edited_loop", "checkpoints", "clusters", "docs"]
+
+
+def pytest_collection_modifyitems(config, items):
+    repeated = [] if config.option.all else [item for item in items if _REPEATED.search(item.nodeid)]
+    config.hook.pytest_deselected(items=repeated)
+    order = {f"test_{name}": place for place, name in enumerate(_LONGEST)}
+    kept = (item for item in items if item not in repeated)
+    items[:] = sorted(kept, key=lambda item: order.get(item.path.stem, len(order)))
+
+
+@pytest.fixture(autouse=True)
+def signal_handlers_put_back():
+    """A run leaves a handler that its task has set."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler or signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):

@@ -59,6 +59,7 @@ nested = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(nested)
 def test_any_plain_state_survives_json(value):
     assert repr(tree.decode(json.loads(json.dumps(tree.encode(value, "x", {}), allow_nan=False)), None)) == repr(value)
@@ -126,6 +127,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_steps_weights(made, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_named_and_set_aside(name, damage, stopped, made, capsys):
@@ -152,8 +154,8 @@ def test_with_no_sound_checkpoint_the_run_is_never_restarted(loss, stopped):
 @pytest.mark.parametrize("file", ["config.json", "checkpoints/step-00000004/manifest.json"])
 def test_a_newer_format_is_refused(file, stopped):
     path = stopped.out / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
-    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 4}))
+    with pytest.raises(InputError, match=r"format 4.*Upgrade"):
         toy.train(stopped)
     assert checkpoints(stopped.out) == [2, 4]
 

@@ -50,6 +50,7 @@ def config(tmp_path_factory):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", WAYS)
 @pytest.mark.parametrize("name", ["config.json", "assets/recipe.json", "tensorboard/*", "checkpoints/*8/state.json"])
 def test_a_stopped_run_mends_it_and_ends_the_same(name, how, config, tmp_path, capsys):
@@ -81,6 +82,7 @@ def test_lost_metrics_are_named_and_change_neither_the_model_nor_the_best_step(h
     assert points(folder) == points(config.out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", WAYS)
 @pytest.mark.parametrize("name", ["model.safetensors", "training.json", "recipe.json"])
 def test_a_damaged_model_is_seen_by_every_command_and_the_run_writes_it_anew(name, how, config, tmp_path, capsys):
@@ -176,6 +178,7 @@ def test_a_model_that_is_lost_as_the_run_ends_is_named(lost, said, tmp_path, mon
     assert trainer.train(toy.regression, config).step == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["new", "from a store", "with damaged assets"])
 def test_a_moved_folder_is_not_made_anew_on_the_way_to_one_within_it(start, tmp_path):
     def assets(folder):

@@ -59,6 +59,7 @@ def planted(bug):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "check", "remedy"),
     [
@@ -70,9 +71,9 @@ def planted(bug):
         ("dict", "all layers registered", "extra"),
         ("loud", "starting loss", "chance among 4 classes"),
         ("softmax", "starting loss", "softmax"),
-        ("mean", "loss is a sum", 'reduction="sum"'),
-        ("mean metric", "loss is a sum", "'accuracy'"),
-        ("broadcast", "loss is a sum", "broadcast"),
+        ("mean", "loss adds up", 'reduction="sum"'),
+        ("mean metric", "loss adds up", "'accuracy'"),
+        ("broadcast", "loss adds up", "broadcast"),
         ("dropout", "evaluation is repeatable", "training=self.training"),
         ("unused", "finite gradients", "extra.weight"),
         ("sqrt", "finite gradients", "hidden.weight.* not finite"),
@@ -87,6 +88,7 @@ def test_a_planted_bug_is_the_first_failure_and_gets_its_remedy(bug, check, reme
     assert f"FAIL  {check}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_sound_tasks_pass_and_the_run_folder_is_left_alone(stream, tmp_path, capsys):
     task = planted(None)(None)
@@ -117,5 +119,5 @@ def test_a_loss_that_couples_examples_gets_a_warning_and_one_that_draws_noise_do
     for loss, couples in ((contrastive, True), (mildly, True), (noisy, False)):
         with contextlib.suppress(TrainerError):
             trainer.check(replace(task, loss=loss))
-        line = re.search(r".*loss is a sum.*", capsys.readouterr().out)[0]
+        line = re.search(r".*loss adds up.*", capsys.readouterr().out)[0]
         assert re.match("warn .*couples the examples.*global batch" if couples else "ok ", line)

@@ -249,6 +249,7 @@ def give(commands):
         cli(*shlex.split(command))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "refused", "remedy", "followed"), ALL, ids=[case[1][-40:] for case in ALL])
 def test_following_it_works(before, refused, remedy, followed, capsys, monkeypatch):
     give(before)

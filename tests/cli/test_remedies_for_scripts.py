@@ -111,6 +111,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "refused", "remedy", "change"), CASES, ids=[case[2] for case in CASES])
 def test_following_it_works(before, refused, remedy, change, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

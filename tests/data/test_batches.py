@@ -47,6 +47,7 @@ orders = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(shards, st.booleans(), orders, st.lists(st.tuples(st.integers(0, 7), layouts), min_size=3, max_size=3))
 def test_the_rows_depend_on_no_launch_and_no_stop(sizes, streamed, config, legs):
@@ -156,6 +157,7 @@ def test_resuming_late_in_a_stream_reads_no_more_than_resuming_early():
     assert rows_read(1) == rows_read(96 + 1) + 16 == 8000 + 16, "one window, and the row after it"
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_200_shards():
     class Fresh:
         runs_own_code = True
@@ -183,6 +185,7 @@ def test_a_window_of_large_rows_is_bounded_in_bytes(monkeypatch):
     assert max(row[0] for row in flat(take(Large(), 1, Config(batch_size=10))[0])) == 9
 
 
+@pytest.mark.slow
 @given(shards.filter(lambda sizes: sizes[0] > 1) | st.just([5000] * 60), st.integers(0, 3))
 def test_a_streams_holdout_is_fixed_bounded_and_never_trained_on(sizes, seed):
     train, val = stream_of(*sizes).split()

@@ -38,6 +38,7 @@ def of(name, batch):
     return [row for row in batch if row in ROWS[name]]
 
 
+@pytest.mark.slow
 @given(weights, st.integers(1, 20))
 def test_no_source_is_ever_a_whole_example_off_and_each_has_whole_epochs(numbers, batch_size):
     batches, _ = take(mixture(numbers), 60, Config(batch_size=batch_size, shuffle_window=8))

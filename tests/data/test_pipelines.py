@@ -132,6 +132,7 @@ searched = settings(
 sources, step_names = st.tuples(st.sampled_from(KINDS), sizes), st.lists(st.sampled_from(list(STEPS)), max_size=4)
 
 
+@pytest.mark.slow
 @searched
 @example(("json", [2, 2]), ("json", [2]), ["numbered", "shuffle"], Config(shuffle_window=1), [(1, 1, 0)] * 3)
 @given(
@@ -154,6 +155,7 @@ def test_any_pipeline_gives_its_own_rows_on_any_launch_through_two_stops(
     assert_epochs(expected, rows)
 
 
+@pytest.mark.slow
 @searched
 @example(("json", [9, 9]), ("generator", [2]), ["concatenate", "map"], 2)
 @example(("json", [9, 9]), ("source", [2]), ["concatenate", "numbered", "shuffle"], 2)
@@ -170,6 +172,7 @@ def test_a_unit_that_is_reopened_again_and_again_gives_the_same_rows(tmp_path_fa
         assert ids(rows) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_rows_taken_for_validation_never_reach_training(kind, shuffled, stream):
@@ -213,6 +216,7 @@ def test_parquet_files_are_split_into_their_row_groups(stream, capsys):
     assert "32 shards are read in 16 lanes" in said(stream("parquet"), capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_shuffle_or_an_interleaving_without_a_seed_changes_nothing(kind, stream):
     config = Config(batch_size=8, shuffle_window=16)
@@ -369,6 +373,7 @@ class Wraps(Plain):
         return (self.row(row["id"]) for row in self.inner)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [24, 25, 26, 49])
 @pytest.mark.parametrize("kind", [KeepsItsPlace, StartsWhereItIsTold, Augments, Wraps])
 def test_a_torch_iterables_state_is_used(kind, stop):

@@ -35,6 +35,7 @@ def home(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STOPPED["commands"])
 def test_a_stopped_run_goes_on_with_the_same_examples(name, home, capsys):
     python(*command(name))

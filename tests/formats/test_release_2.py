@@ -56,6 +56,7 @@ def home(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STOPPED["commands"])
 def test_a_stopped_run_goes_on(name, home, capsys):
     python(*command(name))
@@ -94,6 +95,7 @@ def test_a_stopped_run_predicts_evaluates_and_exports(name, given, home):
     assert trainer.load(trained.export(home / "exported")).predict(given) == trained.predict(given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["contrastive", "gan", "unfreezing"])
 def test_the_examples_with_a_loop_of_their_own_resume_exactly(name, home, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")

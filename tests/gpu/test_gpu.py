@@ -310,7 +310,7 @@ def test_hub_kernels_are_fetched_only_when_asked_for_and_then_serve_every_step(l
 
     def loss(model, batch):
         in_training.extend(chosen[-1:] if model.training else [])
-        return {"loss": model(batch, labels=batch).loss}
+        return model(batch, labels=batch)
 
     def build(config):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "llama")
@@ -324,7 +324,7 @@ def test_hub_kernels_are_fetched_only_when_asked_for_and_then_serve_every_step(l
         build(None) if loaded == "beforehand" else build, ToyConfig(out=tmp_path / "run", steps=2, eval_every=1)
     )
     if loaded == "as asked":
-        assert in_training == [(DEVICE.type, "TRAINING")] * 3  # the pass that tries the micro-batch, and two steps
+        assert in_training == [(DEVICE.type, "TRAINING")] * 2
     else:
         assert {place for place, _ in chosen} <= ({"cpu"} if loaded == "beforehand" else set())
         assert "USE_HUB_KERNELS" not in os.environ

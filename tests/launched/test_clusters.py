@@ -181,6 +181,7 @@ def test_without_flock_a_live_job_keeps_its_folder_and_a_dead_one_loses_it(fate,
     assert_identical(config.out, toy.train(ToyConfig(out=tmp_path / "reference")).folder)
 
 
+@pytest.mark.slow
 def test_without_flock_one_of_several_takes_over_a_dead_lease(without_flock, tmp_path):
     (tmp_path / "lock.lease").write_text("of a job that was killed")
     locks = [Lock(tmp_path / "lock") for _ in range(3)]

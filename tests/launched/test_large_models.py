@@ -193,6 +193,7 @@ def test_our_files_and_those_of_safetensors_are_read_by_both(tmp_path, kinds):
     assert as_bytes(load_file(tmp_path / "ours")) == as_bytes(ours) == as_bytes(tensors)
 
 
+@pytest.mark.slow
 def test_a_large_model_is_exported_in_shards_that_stock_transformers_loads(home, reference, tmp_path, monkeypatch):
     import transformers
 

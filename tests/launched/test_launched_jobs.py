@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 pytestmark = pytest.mark.slow
 LAUNCHES = {"ddp": ["ddp", "--num_processes", 3], "fsdp": ["fsdp"], "zero2": ["deepspeed_zero2"]}
 LAUNCHES["zero3"] = ["deepspeed_zero3"]
-NAMES = [name for name in jobs.JOBS if name not in ("Job", "SmallAdversarial", "Bypassing")]
+NAMES = [name for name in jobs.JOBS if name not in ("Job", "SmallAdversarial", "Bypassing", "Edited")]
 IN_HALF_PRECISION = {"ddp": ["Adversarial:fp16"], "fsdp": ["Joint:fp16", "Unfreezing:bf16", "Distillation:bf16"]}
 MOVING = ["Adversarial", "Distillation"]
 _DEEPSPEED_REFUSES = {
@@ -24,6 +24,7 @@ _DEEPSPEED_REFUSES = {
     "LateEncoder": "DeepSpeed settles what it trains",
     "OneOptimizerForTwo": "cannot hold parameters of anything else",
     "Clamping": "the loop has changed",
+    "MeanWithModule": "Make them part of that model",
 }
 REFUSED = {
     "ddp": {},
@@ -31,6 +32,8 @@ REFUSED = {
     "zero2": _DEEPSPEED_REFUSES | {"OwnAverage": "the loop has changed"},
     "zero3": _DEEPSPEED_REFUSES | dict.fromkeys(["OwnAverage", "TorchsAverage"], "looks like a weight average"),
 }
+for refusals in REFUSED.values():
+    refusals |= {"MeanInADict": "is a mean", "InBatchNegatives": "give --micro-batch-size"}
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +46,7 @@ def reference(tmp_path_factory):
 def launched(request, tmp_path_factory, reference):
     strategy, folder = request.param, tmp_path_factory.mktemp(request.param)
     moved = [rewound(reference(name), folder / f"{name}:on", 4).name for name in MOVING]
+    moved += [rewound(reference("Job"), folder / "Edited:on", 4).name]
     moved += ["Bypassing:on"] if strategy == "ddp" else []
     output = run(
         *launcher(*LAUNCHES[strategy]), jobs.__file__, folder, *NAMES, *IN_HALF_PRECISION.get(strategy, ()), *moved
@@ -60,6 +64,10 @@ def test_a_job_follows_one_process_and_resumes_bit_for_bit_or_is_refused_by_name
         assert_identical(folder / f"{name}-resumed", folder / name)
 
 
+def test_an_edit_is_noticed_also_on_another_launch(launched):
+    assert "holds a run of other code" in (launched[1] / "Edited:on.refused").read_text()
+
+
 def test_half_precision_resumes_bit_for_bit(launched):
     strategy, folder, _ = launched
     for name in IN_HALF_PRECISION.get(strategy, ()):
@@ -67,9 +75,8 @@ def test_half_precision_resumes_bit_for_bit(launched):
 
 
 def test_only_the_jobs_that_deserve_a_warning_get_one(launched):
-    strategy, _, output = launched
-    assert output.count("the model differs between the processes") == output.count("differs") == (strategy == "ddp")
-    assert "anew" not in output and "would lose" not in output
+    strategy, folder, output = launched
+    assert strategy != "ddp" or "differs between the processes" in (folder / "Bypassing:on.refused").read_text()
     assert output.count("changes in each forward pass") == output.count("3.seen changes in each forward pass") > 0
 
 

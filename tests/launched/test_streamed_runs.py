@@ -51,6 +51,7 @@ def rewritten(path):
     path.write_text(path.read_text().replace("1", "2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [rewritten, lambda path: path.write_text(""), Path.unlink])
 @pytest.mark.parametrize("mixed", [False, True], ids=["load_dataset", "trainer.source"])
 def test_shards_that_change_stop_the_run_by_name_and_it_goes_on_when_they_are_back(change, mixed, tmp_path):
@@ -101,6 +102,7 @@ def zeroed(path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [zeroed, lambda path: os.truncate(path, path.stat().st_size // 2), Path.unlink])
 @pytest.mark.parametrize("pattern", ["*/rows.arrow", "*/value.json", "*/*"])
 def test_a_damaged_cache_is_noticed_and_rebuilt(damage, pattern, tmp_path, monkeypatch, capsys):

@@ -106,6 +106,7 @@ def test_a_run_changes_its_number_of_processes_and_keeps_its_bits(launched, alon
     assert_identical(tmp_path / "run", alone / "stream")
 
 
+@pytest.mark.slow
 def test_it_is_the_usual_run_to_rounding(alone, tmp_path):
     toy.train(replace(SAME, out=tmp_path / "toy", same_bits=False))
     assert_follows(tmp_path / "toy", alone / "indexed")

@@ -78,6 +78,7 @@ def probabilities(rows):
     return np.array([list(row["probabilities"].values()) for row in rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -121,6 +122,7 @@ def test_the_gpt_comes_back_from_its_stock_form_unchanged(trained, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "stock")(text)["input_ids"] == [256, *text.encode()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -160,6 +162,7 @@ def test_the_cards_lines_classify_as_the_trainer_does(name, flags, trained, tmp_
         assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["regression", "numbers", "categories"])
 def test_a_table_model_takes_raw_columns(name, trained, tmp_path, monkeypatch):
     cli("export", trained(name), tmp_path, "--format", "onnx")

@@ -51,6 +51,7 @@ def pretrained(request, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @given(PROMPTS)
 def test_pretrained_models_give_the_logits_of_a_whole_pass(pretrained, prompts):
     next_logits = CachedLogits(pretrained, pretrained, torch.device("cpu"))

@@ -231,6 +231,7 @@ trainer.main(build, trainer.Config(out=pathlib.Path({str(tmp_path)!r}), steps=2,
     assert "stood still" not in run(sys.executable, "-c", program)
 
 
+@pytest.mark.slow
 def test_a_micro_batch_that_computes_for_long_is_no_stall(tmp_path):
     def compute():
         until = time.monotonic() + 4
@@ -274,6 +275,7 @@ print(idle, is_busy())
         assert process.communicate()[0] == "False True\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error",
     [

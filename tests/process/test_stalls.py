@@ -84,6 +84,7 @@ def with_a_stream_that(waits):
     return lambda config: replace(toy.build(config), train_data=Waiting(toy.make_rows(0, config.rows)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waits", [sleep, spin])
 def test_a_stalled_batch_is_named_and_the_run_ends_with_its_stack_and_a_checkpoint(waits, streamed, tmp_path, capsys):
     config = ToyConfig(out=tmp_path, stall_timeout="3s", **STREAMED)
@@ -96,6 +97,7 @@ def test_a_stalled_batch_is_named_and_the_run_ends_with_its_stack_and_a_checkpoi
     assert_identical(tmp_path, streamed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waits", [sleep, spin, lambda: catch_everything(sleep)], ids=["sleep", "spin", "caught"])
 def test_a_stop_during_a_stalled_batch_saves_the_step_before(waits, streamed, tmp_path, monkeypatch):
     monkeypatch.setattr(watchdog, "CUT_SECONDS", 0)
@@ -108,7 +110,7 @@ def test_a_stop_during_a_stalled_batch_saves_the_step_before(waits, streamed, tm
 
 def test_a_stop_during_a_stalled_transform_leaves_the_last_checkpoint(reference, tmp_path, monkeypatch):
     """Without workers it runs inside the step, after lines of the loop that a resume would repeat."""
-    monkeypatch.setattr(watchdog, "CUT_SECONDS", 0)
+    monkeypatch.setattr(watchdog, "STOP_SECONDS", 1)
     with pytest.raises(Stopped, match="in step 7, where the run had stalled"):
         toy.train(ToyConfig(out=tmp_path), with_a_transform_that(lambda: (tmp_path / "STOP").touch() or sleep()))
     assert checkpoints(tmp_path)[-1] == 5

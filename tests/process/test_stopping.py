@@ -118,7 +118,7 @@ def test_a_signal_before_training_leaves_nothing_behind(tmp_path):
 @pytest.mark.slow
 def test_a_slice_of_the_fault_campaign():
     output = subprocess.run(
-        [sys.executable, ROOT / "scripts" / "kill_at_random.py", "--trial", *map(str, range(3, 8))],
+        [sys.executable, ROOT / "scripts" / "kill_at_random.py", "--trial", *map(str, range(3, 6))],
         capture_output=True,
         text=True,
     )

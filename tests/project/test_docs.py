@@ -78,7 +78,7 @@ def test_commands_flags_and_links_exist(page):
             parse(recipe_configs()[found[1]], shlex.split(words, comments=True))
     names = {field.name for kind in (*recipe_configs().values(), Mode) for field in fields(kind)}
     names |= {name for command in commands._COMMANDS.values() for name in command.__annotations__}
-    others = {"--json", "--help", "--quick", "--logdir", "--rounds", "--no-header"}
+    others = {"--json", "--help", "--all", "--quick", "--logdir", "--rounds", "--no-header"}
     others |= {"--no-background-save", "--no-compile", "--no-deterministic"}
     others |= {"--cpu", "--nnodes", "--data-binary", "--signal", "--width", "--faults", "--no-deps"}  # other programs'
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z](?![\w-])", text)) <= set(map(flag, names)) | others

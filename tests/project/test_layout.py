@@ -13,7 +13,8 @@ from trainer import catalog
 
 PACKAGE = ROOT / "trainer"
 LAYERS = [  # from the bottom up
-    *("first_use", "scoped", "errors", "messages", "config", "task", "seeding", "catalog", "private", "process"),
+    *("first_use", "scoped", "credentials", "errors", "messages", "rules", "config", "task", "seeding", "catalog"),
+    *("private", "process"),
     *("storage", "devices", "tree", "lazy", "parallel", "speed", "data", "sources", "formats", "checkpoint", "report"),
     *("training", "run", "loop", "predict", "recipes", "cli", "__main__"),
 ]

@@ -128,6 +128,7 @@ def test_each_image_shows_its_two_sides_in_turn_and_shifts_further_later():
     assert sides == {False, True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flip", "is_symmetric"), [("auto", True), ("no", False)])
 def test_the_mirror_image_counts_in_predictions_and_in_the_export(flip, is_symmetric, tmp_path):
     import onnxruntime

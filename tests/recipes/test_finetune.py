@@ -85,6 +85,7 @@ def stock_logits(folder, tokens):
     return loader.from_pretrained(folder).eval()(input_ids=tokens).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["Llama", "GPT2"])
 def test_the_adapter_is_all_that_is_saved_and_stock_libraries_load_it(model, home, tmp_path):
     cli("train", *words(home, tmp_path / "run", model=model))

@@ -39,6 +39,7 @@ def trained(home, monkeypatch):
     return once
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(COMMANDS)[2:])
 def test_it_resumes_bit_for_bit_and_evaluates_to_its_own_figures(name, trained, tmp_path):
     cli("train", *command(name, rewound(trained(name), tmp_path / "run", 3)))
@@ -59,6 +60,9 @@ def test_dpo_starts_at_its_reference_and_learns_the_preference(name, trained):
 def test_dpo_with_lora_needs_neither_a_second_model_nor_the_run_that_it_came_from(trained, home, tmp_path):
     assert not finetune.build(FinetuneConfig(model="llama", data="pairs.jsonl", objective="dpo")).frozen
     copy = rewound(trained("dpo-from-sft"), tmp_path / "run", 3)
+    record = json.loads((copy / "config.json").read_text())
+    record["settings"]["init_from"] = str(tmp_path / "gone")
+    (copy / "config.json").write_text(json.dumps(record))
     cli("train", *command("dpo-from-sft", copy), "--init-from", tmp_path / "gone")
     assert_identical(copy, trained("dpo-from-sft"))
 

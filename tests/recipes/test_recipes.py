@@ -54,6 +54,7 @@ def trained(home, monkeypatch):
     return once
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_it_learns_and_its_moved_folder_gives_its_own_figure_again(name, trained, tmp_path, monkeypatch, capsys):
     run = shutil.copytree(trained(name), tmp_path / "moved")
@@ -258,6 +259,7 @@ def test_init_from_with_other_classes_gets_a_new_head(trained, tmp_path, capsys)
     assert "is of another model" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_real_text_and_images_train(real_data, tmp_path):
     cli(
         "train",

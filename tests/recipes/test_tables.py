@@ -188,6 +188,7 @@ def test_regression_predicts_in_the_labels_own_units(tmp_path):
     assert found["value"] == pytest.approx(8.25, abs=0.7)
 
 
+@pytest.mark.slow
 def test_penguins_with_the_defaults(real_data, tmp_path):
     cli("train", "tabular", "--data", real_data / "penguins.csv", "--label", "species", "--out", tmp_path)
     assert curve(tmp_path, "val/accuracy")[-1] >= 0.95

@@ -53,9 +53,9 @@ def test_a_scheduler_resumes_exactly_and_refuses_another_rate(scheduler, tmp_pat
     assert_identical(tmp_path / "b", tmp_path / "a")
 
 
-def test_a_scheduler_that_would_not_be_saved_gets_a_warning(tmp_path, capsys):
-    toy.train(ToyConfig(out=tmp_path, steps=3), loop=with_scheduler("StepLR(optimizer, 2)", named=False))
-    assert "would start the optimizer's scheduler anew" in capsys.readouterr().err
+def test_a_scheduler_that_would_not_be_saved_is_refused(tmp_path):
+    with pytest.raises(InputError, match="would start the optimizer's scheduler anew"):
+        toy.train(ToyConfig(out=tmp_path, steps=3), loop=with_scheduler("StepLR(optimizer, 2)", named=False))
 
 
 def logging(figure):
@@ -92,6 +92,7 @@ EDITS = [jobs.Plateau, jobs.Unfreezing, jobs.OwnAverage, jobs.TorchsAverage, job
 moments = st.tuples(st.sampled_from(["top", "evaluation", "saved", "end"]), st.integers(1, 8))
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @pytest.mark.parametrize("job", EDITS)
 @given(st.lists(st.tuples(st.sampled_from(["stop_in", "crash_in"]), moments), min_size=1, max_size=2), st.booleans())
@@ -104,6 +105,7 @@ def test_what_a_loop_does_happens_once_across_stops_and_crashes(job, reference, 
     assert_identical(config.out, reference(job))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [True, False])
 @pytest.mark.parametrize("moment", [("saved", 2), ("saved", 4), ("top", 4), ("end", 8)])
 def test_a_crash_after_a_save_neither_loses_nor_repeats_what_follows_it(moment, background, reference, tmp_path):
@@ -233,6 +235,7 @@ class OwnRule(lr_scheduler.LRScheduler):
         return [rate * self.rule(self.last_epoch) for rate in self.base_lrs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheduler",
     [
@@ -268,7 +271,7 @@ def test_schedulers_of_every_kind_resume_exactly(scheduler, tmp_path, capsys):
     assert len(set(curve(tmp_path / "a", "train/lr"))) > 2 and "warning" not in capsys.readouterr().err
 
 
-def test_a_plateau_that_is_not_saved_or_is_overwritten_gets_a_warning(tmp_path, capsys):
+def test_a_plateau_that_is_not_saved_or_is_overwritten_is_refused(tmp_path):
     class Unnamed(jobs.Plateau):
         def prepare(self):
             return super().prepare() and {}
@@ -276,10 +279,10 @@ def test_a_plateau_that_is_not_saved_or_is_overwritten_gets_a_warning(tmp_path, 
     class Overwritten(jobs.Plateau):
         sets_the_rate = True
 
-    Unnamed().train(JobConfig(out=tmp_path / "a"))
-    assert capsys.readouterr().err.count("would start the optimizer's scheduler anew") == 1
-    Overwritten().train(JobConfig(out=tmp_path / "b"))
-    assert capsys.readouterr().err.count("overwrites the rate that plateau has set") == 1
+    with pytest.raises(InputError, match="would start the optimizer's scheduler anew"):
+        Unnamed().train(JobConfig(out=tmp_path / "a"))
+    with pytest.raises(InputError, match="overwrites the rate that plateau has set"):
+        Overwritten().train(JobConfig(out=tmp_path / "b"))
 
 
 def test_tensors_are_logged_as_histograms_and_figures_as_images(tmp_path):

@@ -50,6 +50,7 @@ def test_a_model_has_its_shape_and_a_finite_gradient_everywhere(name):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_one_batch_is_overfitted_in_200_steps(name, tmp_path):
     make, make_inputs, shape = MODELS[name]
@@ -226,7 +227,7 @@ def test_train_can_be_called_again_and_leaves_the_process_as_it_was(tmp_path):
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
     task = regression()
     first = trainer.train(task, Config(out=tmp_path / "a", steps=20, lr=0.05, precision="bf16", grad_accum=2))
-    second = trainer.train(task, Config(out=str(tmp_path / "b"), steps=20, lr=0.05))
+    second = trainer.train(replace(task), Config(out=str(tmp_path / "b"), steps=20, lr=0.05))
     assert second.metrics["train/loss"] < first.metrics["train/loss"]
     assert second.model is task.model and "forward" not in vars(task.model)
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
@@ -245,7 +246,9 @@ def test_the_loss_may_draw_from_any_global_generator(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"loss": lambda m, b: m(b[0]).sum()}, "returned a Tensor"),
+        ({"loss": lambda m, b: m(b[0]).sum().item()}, "returned a float"),
+        ({"loss": lambda m, b: m(b[0])}, "Return its mean"),
+        ({"modules": nn.Linear(1, 1)}, "must be a list of modules"),
         ({"loss": lambda m, b: {"loss": m(b[0])}}, r"shape \[32, 1\]"),
         ({"train_data": DataLoader([1])}, "loader.dataset"),
         ({"train_data": []}, "empty"),

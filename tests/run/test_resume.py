@@ -33,6 +33,7 @@ def interrupted(config, step, **options):
         toy.train(replace(config, fault=f"SIGUSR1@{step}"), **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(1, 11), st.booleans(), st.sampled_from([7, 36, 60]), st.sampled_from([0.0, 0.9]), st.integers(1, 5))
 def test_a_stop_at_any_step_resumes_bit_for_bit(tmp_path_factory, stop, stream, rows, ema, log_every):
@@ -252,7 +253,7 @@ def test_early_stopping_resumes_and_exports_the_best_model(tmp_path, capsys):
 
 def test_an_unknown_monitor_is_refused_at_the_first_step(tmp_path):
     with pytest.raises(InputError, match="Did you mean accuracy"):
-        toy.train(ToyConfig(out=tmp_path, monitor="acuracy"))
+        toy.train(ToyConfig(out=tmp_path, monitor="max:acuracy"))
     assert toy.Faults.step == 1
 
 

@@ -77,6 +77,7 @@ def test_a_rank_that_fails_in_an_evaluation_loses_no_step(tmp_path):
     assert checkpoints(tmp_path / "run")[-1] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 4, 8])
 def test_a_loop_that_evaluates_inline_repeats_one_step(step, tmp_path, capsys):
     config = JobConfig(out=tmp_path / "b", save_every=0, micro_batch_size=9)
@@ -97,6 +98,7 @@ def uninterrupted(tmp_path_factory):
 moments = st.tuples(st.sampled_from(["top", "evaluation", "saved", "end"]), st.sampled_from([2, 3, 4, 6, 8]))
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @pytest.mark.parametrize("job", [jobs.Plateau, jobs.OwnAverage, jobs.Adversarial])
 @given(st.lists(st.tuples(st.sampled_from(["stop_in", "crash_in"]), moments), min_size=1, max_size=2), st.booleans())

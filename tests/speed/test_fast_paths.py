@@ -127,6 +127,7 @@ def wrong_backend(graph, _inputs):
     return lambda *inputs: [2 * value if value.is_floating_point() else value for value in graph(*inputs)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "cause"), [(broken_backend, r"no C++ compiler"), (wrong_backend, "gives a loss")])
 def test_compiling_that_fails_or_differs_is_left_out_for_good(backend, cause, tmp_path, monkeypatch, capsys):
     config, usual = ToyConfig(out=tmp_path / "eager", steps=10, dropout=0), torch.compile
@@ -142,6 +143,7 @@ def test_compiling_that_fails_or_differs_is_left_out_for_good(backend, cause, tm
     assert_identical(tmp_path / "resumed", config.out)
 
 
+@pytest.mark.slow
 def test_the_trial_leaves_no_trace_in_a_module_that_counts_and_caches(quick_compiler, tmp_path):
     class Counting(nn.Linear):
         calls = 0
@@ -175,11 +177,12 @@ def test_the_trial_leaves_no_trace_in_weights_that_a_pass_writes_or_in_the_losss
     def loss(model, batch):
         return {"loss": (of_the_loss(model(batch[0]))[:, 0] - batch[1]).square().sum()}
 
-    task = toy.regression(model=nn.Sequential(nn.Linear(4, 1), of_the_model), loss=loss, val_data=None)
+    task = toy.regression(model=nn.Sequential(nn.Linear(4, 1), of_the_model), loss=loss, modules=[of_the_loss])
     trainer.train(task, ToyConfig(out=tmp_path, steps=3, compile=True))
     assert [[tally.weight, tally.plain, tally.buffer] for tally in (of_the_model, of_the_loss)] == [[3, 3, 3]] * 2
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_fast_path_when_the_plain_way_no_longer_fits(at_home, tmp_path, monkeypatch, capsys):
     cli("train", *words("wide", tmp_path / "a"))
 

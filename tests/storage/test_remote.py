@@ -95,7 +95,7 @@ def test_a_troubled_server_gives_the_same_rows(name, ranges, streaming, server, 
 def test_numbered_shards_and_a_missing_one(server):
     server.files |= {f"s-{n:02d}.jsonl": FILES["a.jsonl"] for n in range(8, 11)}
     assert read(server.url + "/s-{08..10}.jsonl", streaming=True) == ROWS * 3
-    with pytest.raises(InputError, match=r"s-11.jsonl answered 404") as refusal:
+    with pytest.raises(InputError, match=r"s-11.jsonl\?\*\*\* answered 404") as refusal:
         read(server.url + "/s-{08..11}.jsonl?signature=secret", streaming=True)
     assert "secret" not in str(refusal.value)
 
@@ -145,6 +145,7 @@ def test_a_file_that_changes_under_the_reader_is_refused(changed, server):
         list(unit.rows())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["text.txt", "text.parquet"])
 def test_a_server_that_goes_away_stops_the_run_which_then_resumes(name, server, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(source, "UNIT_BYTES", 1000)

@@ -458,6 +458,64 @@ class Sparse(Job):
         return super().loss(model, (batch[2], batch[1]))
 
 
+class Margin(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres, self.scale = nn.Parameter(torch.randn(3, 3)), nn.Parameter(torch.ones(()))
+
+    def forward(self, features, labels):
+        return F.cross_entropy(self.scale * features @ self.centres, labels)
+
+
+class MeanWithModule(Job):
+    """Its loss has weights and returns a mean."""
+
+    def build(self, config):
+        self.margin = Margin()
+        return replace(super().build(config), modules=[self.margin])
+
+    def loss(self, model, batch):
+        return self.margin(model(batch[0]), batch[1])
+
+
+class WithoutTargets(Job):
+    """Some micro-batches have none, and their mean is 0 / 0."""
+
+    def build(self, config):
+        return replace(super().build(config), count=lambda batch: (batch[1] == 0).sum())
+
+    def loss(self, model, batch):
+        counted = batch[1] == 0
+        return (model(batch[0])[:, 0].square() * counted).sum() / counted.sum()
+
+
+class HalfWeights(Job):
+    def build(self, config):
+        with trainer.deferred_init():
+            model = network().bfloat16().eval()
+        return replace(super().build(config), model=model)
+
+
+class MeanInADict(Job):
+    def loss(self, model, batch):
+        return {"loss": F.cross_entropy(model(batch[0]), batch[1])}
+
+
+class InBatchNegatives(Job):
+    settings = (("micro_batch_size", None),)
+
+    def loss(self, model, batch):
+        scores = model(batch[0]) @ model(batch[0] + 0.1).T
+        return F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
+
+
+class Edited(Job):
+    """It meets a run of `Job`."""
+
+    def loss(self, model, batch):
+        return super().loss(model, (1.1 * batch[0], batch[1]))
+
+
 class Histograms(Job):
     settings = (("histogram_every", 4),)
 

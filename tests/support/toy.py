@@ -161,6 +161,7 @@ def build(config):
         val_data=kind(make_rows(1000, config.held)) if config.held else None,
         loss=Faults(config),
         transform=augment,
+        val_transform=augment,
         collate=collate,
         count=count,
     )
@@ -176,7 +177,7 @@ def regression(config=None, **changes):
 
 
 def train(config, build=build, loop=None):
-    seed = trainer.Run.seed
+    seed, Faults.step = trainer.Run.seed, 0
 
     def noting_the_step(run, step, index):
         Faults.step = step + 1

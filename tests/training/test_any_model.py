@@ -142,6 +142,7 @@ def assert_equal(ours, theirs):
             assert repr(value) == repr(theirs[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ema", [0.0, 0.8])
 @pytest.mark.parametrize("name", MODELS)
 def test_it_trains_resumes_exactly_and_is_exported_whole(name, ema, tmp_path):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import checkpoints
+from harness import checkpoints, curve
 from torch import nn
 
 import trainer
@@ -64,10 +64,11 @@ def test_a_mistake_in_the_metrics_costs_no_step(mistake, tmp_path):
     assert mended.metrics["val/loss"] == reference.metrics["val/loss"]
 
 
-@pytest.mark.parametrize("monitor", ["aux_loss", "min:aux_loss", "max:aux_loss", "loss"])
-def test_a_loss_that_is_maximised_unasked_is_warned_of(monitor, tmp_path, capsys):
-    trainer.train(task(), Config(out=tmp_path, steps=1, monitor=monitor))
-    assert ("give --monitor min:aux_loss" in capsys.readouterr().err) == (monitor == "aux_loss")
+@pytest.mark.parametrize("monitor, best", [("aux_loss", min), ("min:aux_loss", min), ("max:aux_loss", max)])
+def test_a_further_loss_is_minimised_unless_told_otherwise(monitor, best, tmp_path):
+    trainer.train(task(), Config(out=tmp_path, steps=4, eval_every=1, monitor=monitor))
+    values = curve(tmp_path, "val/aux_loss")
+    assert trainer.load(tmp_path, "best").step == 1 + values.index(best(values)) and len(set(values)) == 4
 
 
 def test_blocks_may_be_bare_sequences(tmp_path):

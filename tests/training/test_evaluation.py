@@ -80,7 +80,7 @@ def test_a_pair_has_its_own_divisor_in_training_and_evaluation(tmp_path):
 
 def test_the_best_checkpoint_and_patience_follow_a_named_sets_metric(tmp_path, capsys):
     class Peaking(Metrics):
-        settings = (("monitor", "b/peak"), ("patience", 2), ("keep", 1))
+        settings = (("monitor", "max:b/peak"), ("patience", 2), ("keep", 1))
 
         def metrics(self, outputs):
             return {"peak": -abs(self.step - 4) if len(outputs["id"]) == 23 else self.step}
@@ -114,7 +114,7 @@ def guesses(model, batch):
 
 
 def test_a_monitor_that_the_metrics_do_not_give_costs_no_work(tmp_path, capsys):
-    config = Config(out=tmp_path, steps=6, eval_every=4, monitor="ff1")
+    config = Config(out=tmp_path, steps=6, eval_every=4, monitor="max:ff1")
 
     def build(_):
         return task(outputs=guesses, metrics=lambda _: {"f1": 1})
@@ -139,7 +139,7 @@ def test_a_monitor_that_the_metrics_do_not_give_costs_no_work(tmp_path, capsys):
         ({"loss": lambda m, b: {"loss": (m(b[0]).sum(), 3)}}, "loss", "give the task a `count`"),
         ({"val_data": {"a/b": rows(2, 0)}}, "loss", "needs another name"),
         ({"val_data": {"a": rows(2, 0), "b": rows(2, 1)}}, "f1", "Give a/f1 or b/f1"),
-        ({"val_data": {"a": rows(2, 0), "b": rows(2, 1)}}, "b/los", "Did you mean b/loss"),
+        ({"val_data": {"a": rows(2, 0), "b": rows(2, 1)}}, "min:b/los", "Did you mean b/loss"),
     ],
 )
 def test_faulty_evaluation_is_refused_with_the_remedy(changes, monitor, message, tmp_path):

@@ -13,6 +13,7 @@ from jobs import JobConfig
 import trainer
 from trainer import InputError, Stopped
 from trainer.cli.replay import replay
+from trainer.rules import Rules
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
@@ -66,6 +67,7 @@ def spoil(module):
     next(module.parameters()).register_hook(lambda gradient: gradient * math.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("waits", [True, False], ids=["cpu", "as on a gpu"])
 @pytest.mark.parametrize("named", ["named", "prepared", "unknown"])
@@ -91,7 +93,11 @@ def test_one_guard_protects_a_second_optimizer(spoilt, named, waits, precision, 
                 self.before = copy.deepcopy(list(self.critic.parameters()))
                 spoil(getattr(self, spoilt))
 
-    (job := Spoilt()).train(JobConfig(out=tmp_path, steps=2, precision=precision))
+    if named != "named":  # a run of release 2 may have such a loop, and goes on
+        with pytest.raises(InputError, match="start the loop's Adam anew"):
+            type("Sound", (Spoilt,), {"top": jobs.Job.top})().train(JobConfig(out=tmp_path / "new", steps=2))
+        monkeypatch.setattr("trainer.run.opening.rules_of", lambda _: Rules(refuses=False))
+    (job := Spoilt()).train(JobConfig(out=tmp_path / "run", steps=2, precision=precision))
     torch.testing.assert_close(list(job.critic.parameters()), job.before, rtol=0, atol=0)
     assert ("start the loop's Adam anew" in capsys.readouterr().err) == (named != "named") or precision == "fp16"
 
@@ -214,13 +220,13 @@ def test_a_critic_that_draws_batches_of_its_own_has_their_divisor(tmp_path):
         replay(job.build, config, 2)
 
 
-def test_a_prepared_model_that_changes_and_is_not_named_gets_a_warning(tmp_path, capsys):
+def test_a_prepared_model_that_changes_and_is_not_named_is_refused(tmp_path):
     class Unnamed(jobs.OwnAverage):
         def prepare(self):
             return super().prepare() and {}
 
-    Unnamed().train(JobConfig(out=tmp_path))
-    assert capsys.readouterr().err.count("would lose the loop's changes to its Sequential") == 1
+    with pytest.raises(InputError, match="would lose the loop's changes to its Sequential"):
+        Unnamed().train(JobConfig(out=tmp_path))
 
 
 def test_init_from_brings_the_further_models_too(tmp_path):
