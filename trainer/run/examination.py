@@ -97,22 +97,20 @@ class Examination:
         if (coupling := self._decisions.get("coupling")) is None:
             return
         opened, config = self._opened, self._opened.setup.config
-        size = (config.micro_batch_size or 1) * (opened.ranks.size if coupling["spans_processes"] else 1)
-        before, cause = (
-            coupling.get("examples", size),
-            f"the loss couples the examples of a batch: {coupling['cause']}",
-        )
+        processes = opened.ranks.size if coupling["spans_processes"] else 1
+        size = (config.micro_batch_size or 1) * processes
+        before = coupling.get("examples", size)
+        cause = f"the loss couples the examples of a batch: {coupling['cause']}"
         if size < config.batch_size and not opened.names_the_micro_batch and "examples" not in coupling:
             self._objection = (
                 f"{cause}. So this launch, which splits {config.batch_size} examples into parts of {size}, would "
-                "change "
-                f"the run. To train on such parts, give --micro-batch-size {config.micro_batch_size} on every launch. "
-                'For the whole batch, see "A loss that couples examples" in docs/editing-the-loop.md'
+                f"change the run. To train on such parts, give --micro-batch-size {config.micro_batch_size} on every "
+                'launch. For the whole batch, see "A loss that couples examples" in docs/editing-the-loop.md'
             )
         elif size != before and not config.allow_change:
             self._objection = (
                 f"{cause}. The run began with {before} in a micro-batch, and this launch has {size}. Give "
-                f"--micro-batch-size {before}, or --allow-change to go on with {size}"
+                f"--micro-batch-size {before // processes}, or --allow-change to go on with {size}"
             )
         else:
             self.changes += [{"setting": "--micro-batch-size", "from": before, "to": size}] * (size != before)

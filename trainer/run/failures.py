@@ -84,8 +84,7 @@ def _explain(error: BaseException, config: Config) -> TrainerError | None:
     ):
         return InputError(
             f"at {_own_line(error)} a tensor in half precision meets one in float32 ({first_line[:200]}). Trained "
-            "weights "
-            "are kept in float32. Take out the casts to half precision, and give --precision bf16 for its speed"
+            "weights are kept in float32. Take out the casts to half precision, and give --precision bf16 for its speed"
         )
     if runtime and "have incompatible tensor type" in text and is_worth_deferring():
         return InputError(
