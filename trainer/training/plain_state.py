@@ -22,7 +22,7 @@ from trainer.training.reach import cells_of, globals_of, is_own, referents, with
 # Anything larger is taken for data.
 _MOST_ITEMS, _MOST_BYTES = 10_000, 2**20
 _SCALARS = (bool, int, float, str, type(None))
-_ITERATORS = (type(iter(range(0))), type(iter([])), type(iter(())))
+_ITERATORS: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())))
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
