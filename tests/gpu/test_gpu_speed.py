@@ -3,6 +3,7 @@
 import gc
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 import toy
 from devices import DEVICE, IS_SIMULATED, only_simulated, two_devices
 from fast_runs import at_home, home, record, words  # noqa: F401
-from harness import BIN, TOY, TRAIN, assert_follows, assert_identical, cli, curve, launcher, rewound, run
+from harness import BIN, TRAIN, assert_follows, assert_identical, cli, curve, launcher, rewound, run
 from heads import inputs, plain, results
 from packed_rows import WINDOW, rows, tiny
 from torch import nn
@@ -99,9 +100,9 @@ def test_the_launcher_names_a_precision_only_if_it_was_given_one(flags, expected
     assert record(tmp_path)["launch"]["precision"] == expected
 
 
-def test_fp16_refuses_trained_weights_in_half_precision(tmp_path):
-    with pytest.raises(trainer.InputError, match=r"needs the trained weights in fp32, and weight is torch.bfloat16"):
-        trainer.train(toy.regression(model=nn.Linear(4, 1).bfloat16()), ToyConfig(out=tmp_path, precision="fp16"))
+def test_fp16_trains_weights_that_came_in_half_precision(tmp_path):
+    task = toy.regression(model=nn.Linear(4, 1).bfloat16())
+    assert trainer.train(task, ToyConfig(out=tmp_path, steps=2, precision="fp16")).model.weight.dtype == torch.float32
 
 
 def test_a_run_compiles_by_its_size_and_goes_on_where_it_cannot(tmp_path, monkeypatch, capsys):
@@ -218,7 +219,7 @@ def test_a_batch_that_does_not_fit_is_halved_and_a_resume_keeps_that(tmp_path, m
 def test_all_processes_halve_when_one_is_short_of_memory(strategy, tmp_path):
     trainer.train(hungry, ToyConfig(out=tmp_path / "one", steps=3, batch_size=24, micro_batch_size=3))
     (tmp_path / "train.py").write_text(
-        f"import os, sys\nsys.path.insert(0, {str(TOY.parent)!r})\nimport trainer, test_gpu_speed as own\n"
+        f"import os, sys\nsys.path.insert(0, {str(Path(__file__).parent)!r})\nimport trainer, test_gpu_speed as own\n"
         "os.environ['SIMULATED_MEMORY'] = str(2**24 if os.environ['RANK'] == '1' else 2**30)\n"
         "trainer.main(own.hungry, own.ToyConfig)\n"
     )

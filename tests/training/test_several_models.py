@@ -99,7 +99,8 @@ def test_one_guard_protects_a_second_optimizer(spoilt, named, waits, precision, 
         monkeypatch.setattr("trainer.run.opening.rules_of", lambda _: Rules(refuses=False))
     (job := Spoilt()).train(JobConfig(out=tmp_path / "run", steps=2, precision=precision))
     torch.testing.assert_close(list(job.critic.parameters()), job.before, rtol=0, atol=0)
-    assert ("start the loop's Adam anew" in capsys.readouterr().err) == (named != "named") or precision == "fp16"
+    if named != "unknown":  # that one shows itself only when it steps a second time
+        assert ("start the loop's Adam anew" in capsys.readouterr().err) == (named == "prepared")
 
 
 def test_each_optimizer_has_a_guard_of_its_own(tmp_path):
