@@ -33,6 +33,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(self.hub_answer(path)).encode())
         body, trouble = server.files.get(re.sub(r"^/(datasets/.*/resolve/\w+/)?", "", path)), next(server.troubles)
         body = server.files.get(self.path[1:], body)
+        server.requests.append(f"{self.command} {path}")
+        if trouble == "gated" and not path.endswith("README.md"):
+            return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         if trouble == 429:
             return self.reply(429, b"", {"Retry-After": 7})
         if body is None or trouble == 503:
@@ -70,12 +73,12 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(
-        "trainer.storage.remote.time",
+        "trainer.storage.retries.time",
         SimpleNamespace(monotonic=time.monotonic, sleep=(waits := []).append, time=time.time),
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.ranges, server.troubles = dict(FILES), True, itertools.repeat(None)
-        server.waits, server.lengths = waits, True
+        server.waits, server.lengths, server.requests = waits, True, []
         server.marks = lambda body: {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
         server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -197,3 +200,31 @@ def test_a_hub_name_with_its_subset_and_split(streaming, server, tmp_path):
     command = [sys.executable, TRAIN, "lm", "--data", "owner/rows", "--subset", "short", "--split", "most", streaming]
     run(*command, "--lines", "--layers", 1, "--width", 16, "--steps", 2, "--out", tmp_path / "run", env=env)
     assert curve(tmp_path / "run", "val/count") == [7 * 3]
+
+
+def on_the_hub(server, home, script, **env):
+    """In a process of its own, since the Hub's client reads its address on import."""
+    env = {"HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"} | env
+    script = f"import trainer\ntry:\n    {script}\nexcept trainer.TrainerError as error:\n    print(error)"
+    return run(sys.executable, "-c", script, env=env | {"TRAINER_CACHE": str(home / "cache")})
+
+
+@pytest.mark.slow
+def test_the_hub_is_read_in_few_requests_through_dropped_connections_and_then_offline(server, tmp_path):
+    server.files = {"train.jsonl": (json.dumps({"text": "x" * (2**14 - 13)}) + "\n").encode() * 1024}
+    count = "print(sum(1 for _ in trainer.source('owner/rows', streaming={})), 'rows')"
+    assert "1024 rows" in on_the_hub(server, tmp_path, count.format(True))
+    assert server.requests.count(f"GET /datasets/owner/rows/resolve/{COMMIT}/train.jsonl") < 16
+    assert "HF_HUB_OFFLINE is set" in on_the_hub(server, tmp_path, count.format(False), HF_HUB_OFFLINE="1")
+    server.troubles = itertools.cycle([None, None, "drop"])
+    assert "1024 rows" in on_the_hub(server, tmp_path, count.format(False))
+    server.requests.clear()
+    assert "1024 rows" in on_the_hub(server, tmp_path, count.format(False), HF_HUB_OFFLINE="1") and not server.requests
+
+
+@pytest.mark.slow
+def test_a_gated_dataset_or_model_names_the_token(server, tmp_path):
+    server.files, server.troubles = {"train.jsonl": FILES["a.jsonl"]}, itertools.repeat("gated")
+    model = "from trainer.sources.pretrained import *; from_pretrained('AutoConfig', 'owner/model')"
+    for script in ("list(trainer.source('owner/rows'))", model):
+        assert "HF_TOKEN" in on_the_hub(server, tmp_path, script)

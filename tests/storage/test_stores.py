@@ -1,5 +1,6 @@
 """--checkpoints URL, against a real S3 server."""
 
+import itertools
 import json
 import random
 import signal
@@ -399,3 +400,43 @@ def test_a_scripts_own_setting_of_that_name_is_refused(tmp_path):
 def test_a_url_as_the_run_folder_is_refused_with_the_flag_to_use(capsys):
     cli("train", "lm", "--out", "s3://bucket/run", code=2)
     assert "add --checkpoints URL" in capsys.readouterr().err
+
+
+def test_a_store_without_conditional_writes_takes_a_run(bucket, reference, tmp_path):
+    bucket.fault = lambda request: "unconditional"
+    assert_identical(train(bucket.url, tmp_path / "run").folder, reference)
+
+
+def test_a_failed_part_is_sent_again_without_the_right_to_abort(bucket, tmp_path):
+    failures = [(500, "InternalError")]
+
+    def fault(request):
+        if request.startswith("DELETE") and "uploadId" in request:
+            return 403, "AccessDenied"
+        return failures.pop() if "partNumber=1" in request and failures else None
+
+    bucket.fault, file = fault, tmp_path / "large"
+    file.write_bytes(bytes(101 << 20))  # s3fs sends 100 MiB and more in parts
+    (remote(bucket.url) / "large").upload(file)
+    assert not failures and bucket.names() == {"large"}
+
+
+def test_the_time_of_a_sound_transfer_does_not_count_as_failing(bucket, monkeypatch):
+    monkeypatch.setenv("TRAINER_STORE_SECONDS", "2")
+    transfers = [3, 0]
+
+    def fault(request):
+        if request.startswith("PUT") and transfers:
+            time.sleep(transfers.pop())
+            return 500, "InternalError"
+
+    bucket.fault = fault
+    (remote(bucket.url) / "file").write_bytes(b"a")
+    assert not transfers and bucket.names() == {"file"}
+
+
+def test_data_on_a_store_is_listed_and_read_through_dropped_connections(bucket):
+    bucket.files.pipe(f"{bucket.name}/data/rows.jsonl", b'{"text": "a row"}\n' * 100)
+    faults = itertools.cycle(["hang up", None, None, None, None, "busy", None, None, None, None, None])
+    bucket.fault = lambda request: next(faults)
+    assert len(list(trainer.source(f"s3://{bucket.name}/data"))) == 100

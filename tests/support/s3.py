@@ -28,6 +28,10 @@ class Proxy(BaseHTTPRequestHandler):
             self.close_connection = True
         elif fault == "busy":
             self.refuse(503, "SlowDown")
+        elif isinstance(fault, tuple):
+            self.refuse(*fault)
+        elif fault == "unconditional" and "If-None-Match" in self.headers:
+            self.refuse(501, "NotImplemented")
         elif self.server.checks_keys and f"Credential={KEY}/" not in self.headers.get("Authorization", ""):
             self.refuse(403, "InvalidAccessKeyId")
         else:
@@ -77,7 +81,10 @@ def server():
 
 
 class Bucket:
-    """`fault(request)` may wait, and may return "busy" or "hang up". `files` reaches the server past the proxy."""
+    """`fault(request)` may wait, and may return "busy", "hang up", "unconditional" or a status with a code.
+
+    `files` reaches the server past the proxy.
+    """
 
     def __init__(self, port):
         self.name, self.requests, self.fault = f"bucket-{uuid.uuid4().hex[:8]}", [], lambda request: None

@@ -1,6 +1,5 @@
-"""An fsspec file system, with the one policy for a store that fails."""
+"""An fsspec file system, and how long a store may fail."""
 
-import errno
 import math
 import threading
 import time
@@ -8,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trainer.credentials import without_credentials
 from trainer.errors import InputError, TrainerError, number_from_env
 from trainer.messages import warn
 from trainer.process import progress
+from trainer.storage.retries import diagnose
 
 RENEWING_THREAD = "lease"
 T = TypeVar("T")
@@ -40,8 +39,9 @@ class Connection:
             return self._call(url, attempt)
 
     def _call(self, url: str, attempt: Callable[[], T]) -> T:
-        patience, failing_since, wait = _patience(), 0.0, 0.1
+        patience, failing_for, wait = _patience(), 0.0, 0.1
         while True:
+            began = time.monotonic()
             try:
                 result = attempt()
                 self.has_answered, self.answered_at = True, time.monotonic()
@@ -54,13 +54,18 @@ class Connection:
             except TrainerError:
                 raise
             except Exception as error:  # each store's library has errors of its own
-                cause, failing_since = _cause_of(error), failing_since or time.monotonic()
-                self.has_answered |= isinstance(error, OSError) and error.errno == errno.EBUSY  # a 503
-                if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-                    raise InputError(f"no access to {url}: {cause}. Check the credentials and their rights") from None
-            if not self.has_answered and time.monotonic() - failing_since >= min(patience, _FIRST_PATIENCE_SECONDS):
+                failure = diagnose(error)
+            cause, took = failure.cause, time.monotonic() - began
+            self.has_answered |= failure.status is not None
+            if failure.kind == "denied":
+                raise InputError(f"no access to {url}: {cause}. Check the credentials and their rights")
+            if failure.kind == "lasting":
+                raise InputError(f"the store refuses {url}: {cause}. Check the address and the store's endpoint")
+            if failing_for:  # a transfer that broke off at its end was sound for most of its time
+                failing_for += took if failure.is_a_timeout or not self.has_answered else min(took, patience / 10)
+            if not self.has_answered and failing_for >= min(patience, _FIRST_PATIENCE_SECONDS):
                 raise InputError(f"cannot reach {url}: {cause}. Check the address and the store's endpoint")
-            if time.monotonic() - failing_since >= patience:
+            if failing_for >= patience:
                 raise TrainerError(
                     f"the store has failed for {patience:g} s at {url}: {cause}. Its checkpoints are untouched; give "
                     "the same command when it is back"
@@ -69,11 +74,8 @@ class Connection:
                 self.warned_at = time.monotonic()
                 warn(f"the store fails at {url}: {cause}. It is tried again for {patience:g} s")
             time.sleep(wait := min(2 * wait, _LONGEST_WAIT_SECONDS))
+            failing_for += wait
 
 
 def _patience() -> float:
     return number_from_env("TRAINER_STORE_SECONDS", 300)
-
-
-def _cause_of(error: Exception) -> str:
-    return without_credentials(f"{type(error).__name__}: {str(error) or 'no answer'}").rstrip(". ")[:300]

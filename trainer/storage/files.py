@@ -33,6 +33,8 @@ FORMATS = {
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
 _WHOLE_HASH_BYTES, _SAMPLED_FILES, _SAMPLE_BYTES = 1 << 30, 64, 1 << 16
 _SHORT_READS, _LONG_READS = 1 << 12, 1 << 20
+# The Hub counts requests. This holds a stream's unit, with the rest of its last line.
+_REMOTE_READS = (4 << 20) + (1 << 18)
 
 
 def format_of(name: str) -> str | None:
@@ -110,17 +112,17 @@ class File:
         except OSError as error:
             raise InputError(f"cannot read {self}: {error.strerror or error}") from error
 
-    def open_raw(self, buffer_bytes: int = _LONG_READS) -> Any:
+    def open_raw(self, buffer_bytes: int | None = None) -> Any:
         if not self.is_local:
             from trainer.storage.remote import RemoteFile
 
-            return io.BufferedReader(RemoteFile(self._first_seen), buffer_bytes)
+            return io.BufferedReader(RemoteFile(self._first_seen), buffer_bytes or _REMOTE_READS)
         self.require_unchanged()
         with self._readable():
-            return io.BufferedReader(_LocalFile(self._first_seen), min(buffer_bytes, 1 << 16))
+            return io.BufferedReader(_LocalFile(self._first_seen), min(buffer_bytes or _LONG_READS, 1 << 16))
 
     @contextmanager
-    def open(self, buffer_bytes: int = _LONG_READS) -> Iterator[Any]:
+    def open(self, buffer_bytes: int | None = None) -> Iterator[Any]:
         """The decompressed bytes. Damage that reading runs into is reported with the file's name."""
         from fsspec.compression import compr
 
@@ -156,7 +158,9 @@ class File:
 
         if self.is_local and not unpacked:
             return self
-        return File(str(cached("copy", [self.identity, unpacked], fill) / "file"), str(self))
+        is_pinned = re.match(r"hf://[^@]+@[0-9a-f]{40}/", self.location)  # so the Hub need not be asked
+        key = [self.location if is_pinned else self.identity, unpacked]
+        return File(str(cached("copy", key, fill) / "file"), str(self))
 
 
 class _Local:

@@ -19,6 +19,7 @@ from typing import Any
 
 from trainer.errors import InputError, require
 from trainer.storage.connection import Connection
+from trainer.storage.retries import diagnose
 from trainer.storage.shared_disk import flush_to_disk
 
 # These have no folders, and an object appears whole or not at all.
@@ -147,7 +148,11 @@ class RemotePath:
             try:
                 self._system.pipe_file(self.key, content, mode="create")
             except OSError as error:  # s3fs knows the refusal only as AWS words it
-                raise (FileExistsError(self.url) if self.exists() else error) from None
+                if self.exists():
+                    raise FileExistsError(self.url) from None
+                if diagnose(error).status not in (400, 501):  # as stores without conditional writes answer
+                    raise
+                self._system.pipe_file(self.key, content)
 
         self._make_folder()
         self._change(create)

@@ -1,28 +1,20 @@
-"""Files on servers and object stores, through fsspec. This is the one place that retries."""
+"""Files on servers and object stores, through fsspec."""
 
-import asyncio
-import os
-import time
 import urllib.parse
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 import fsspec
 import xxhash
 from fsspec.spec import AbstractBufferedFile
 
-from trainer.errors import DataChanged, InputError, TrainerError
+from trainer.errors import DataChanged
 from trainer.messages import warn
-from trainer.process import progress
+from trainer.storage.retries import with_retries
 
-T = TypeVar("T")
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, aiohttp.InvalidURL)
-_QUIET_SECONDS, _LONGEST_WAIT_SECONDS, _SAMPLE_BYTES = 10, 600, 1 << 16
+_SAMPLE_BYTES = 1 << 16
 _HTTP = {
     "encoded": True,  # or aiohttp would spell a signed URL anew
     "headers": {"Accept-Encoding": "identity"},
@@ -32,51 +24,6 @@ _HTTP = {
         "auto_decompress": False,
     },
 }
-
-
-def with_retries(name: str, attempt: Callable[[], T]) -> T:
-    with progress.waiting_for(f"the server of {name}"):
-        result = _with_retries(name, attempt)
-    progress.made()
-    return result
-
-
-def _with_retries(name: str, attempt: Callable[[], T]) -> T:
-    if not (given := os.environ.get("TRAINER_RETRIES") or "10").isdecimal():
-        raise InputError(f"TRAINER_RETRIES is {given!r}. Set it to a whole number, such as 10")
-    retries, began, has_warned = int(given), time.monotonic(), False
-    for failures in range(retries + 1):
-        try:
-            return attempt()
-        except (OSError, ImportError, aiohttp.ClientError, asyncio.IncompleteReadError) as raised:
-            # fsspec reports any failure to look at an HTTP file as a missing file.
-            error = raised.__cause__ or raised if isinstance(raised, FileNotFoundError) else raised
-        wait = min(30, 0.1 * 2**failures)
-        if isinstance(error, aiohttp.ClientResponseError):
-            cause, wait = f"{error.status} {error.message}", max(wait, _asked_wait(error))
-            if error.status not in _PASSING_STATUSES:
-                raise InputError(f"{name} answered {cause}. Check the address")
-        else:
-            cause = " ".join(str(error).split()) or type(error).__name__
-            if isinstance(error, _LASTING):
-                raise InputError(f"cannot read {name}: {type(error).__name__}: {cause}. Check the address")
-        if failures < retries:
-            if not has_warned and time.monotonic() - began + wait > _QUIET_SECONDS:
-                has_warned = True
-                warn(f"cannot read {name} for now: {cause}. It is tried {retries - failures} more time(s)")
-            time.sleep(wait)
-    raise TrainerError(
-        f"cannot read {name}: {cause}, {retries + 1} times in a row. Checkpoints are untouched; "
-        "give the same command when the server is back"
-    )
-
-
-def _asked_wait(error: aiohttp.ClientResponseError) -> float:
-    asked = error.headers.get("Retry-After", "") if error.headers else ""
-    with suppress(ValueError):
-        seconds = float(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time.time()
-        return min(seconds, _LONGEST_WAIT_SECONDS)
-    return 0
 
 
 @dataclass
