@@ -20,7 +20,11 @@ class Rules:
     """Fingerprints cover all rows, and a holdout and --val-rows take account of what the rows hold."""
     readies_weights: bool = True
     """What is trained is put into fp32 and into train mode."""
+    matches_libraries: bool = True
+    """Splits, labels, tokens, pixels and losses are those that `datasets` and `transformers` would give."""
     refuses: bool = True
+    split_names: Any = None
+    """In place of `sources.split_names`."""
     decisions: dict[str, Any] = field(default_factory=dict)
     """What the first start has found out. config.json keeps it."""
 

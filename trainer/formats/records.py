@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from trainer.formats import splits
 from trainer.rules import Rules
 
 Json = dict[str, Any]
@@ -45,8 +46,10 @@ def lineage(record: Json | None) -> Json:
 def rules_of(record: Json | None) -> Rules:
     if not record:
         return Rules()
-    is_todays = record["defaults"] >= 3
-    return Rules(is_todays, is_todays, is_todays, dict(record.get("decisions", {})))
+    decisions = dict(record.get("decisions", {}))
+    return (
+        Rules(decisions=decisions) if record["defaults"] >= 3 else Rules(False, False, False, False, splits, decisions)
+    )
 
 
 def stored_defaults(record: Json, given: set[str]) -> Json:

@@ -1,8 +1,9 @@
 """Class labels and the sums of a classifier, for every recipe that has classes."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -10,11 +11,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.errors import InputError, listing
+from trainer.messages import warn
 from trainer.sources.rows import tidy
 
 
 def label_text(value: Any) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else tidy(str(value))
+
+
+@lru_cache(maxsize=1 << 16)
+def folded(text: str) -> str:
+    """The same for spellings that differ only in letter case, letter width or a full stop."""
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".") or text
+
+
+def warn_of_variants(classes: list[str]) -> None:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (earlier := spellings.setdefault(folded(name), name)) != name:
+            warn(f"the labels {earlier!r} and {name!r} are kept apart as two classes. Spell them alike if they are one")
+            return
 
 
 def sorted_classes(labels: Iterable[str]) -> list[str]:
@@ -25,9 +41,10 @@ def sorted_classes(labels: Iterable[str]) -> list[str]:
 
 
 def class_numbers(classes: list[str]) -> dict[str, int]:
-    """A name is found as it is, or else by its `casefold()`."""
-    folded = {name.casefold(): number for number, name in enumerate(classes)}
-    return folded | {name: number for number, name in enumerate(classes)}
+    """A name is found as it is, or else once it is `folded`."""
+    return {folded(name): number for number, name in enumerate(classes)} | {
+        name: number for number, name in enumerate(classes)
+    }
 
 
 @dataclass
@@ -39,7 +56,7 @@ class Numbering:
         return class_numbers(self.classes)
 
     def __call__(self, label: str, where: str) -> int:
-        if (number := self._numbers.get(label, self._numbers.get(label.casefold()))) is None:
+        if (number := self._numbers.get(label, self._numbers.get(folded(label)))) is None:
             raise InputError(
                 f"{where} is of the class {label!r}, which training does not have (it has {listing(self.classes)}). "
                 "Add that class to the training data, or take it out here"

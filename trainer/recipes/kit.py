@@ -34,9 +34,11 @@ if TYPE_CHECKING:
         class_predictions,
         classification_sums,
         confusion_counts,
+        folded,
         label_text,
         macro_f1,
         sorted_classes,
+        warn_of_variants,
     )
     from trainer.predict.exact_match import ExactMatch, examples_in
     from trainer.predict.export.exporter import TRIAL_TEXTS, Exporter, OnnxInputs, prepend_nodes
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
         Generating,
         OnePass,
         Predictor,
+        PromptTooLong,
         Question,
         Questions,
         Value,
@@ -64,7 +67,7 @@ if TYPE_CHECKING:
     from trainer.scoped import replaced, setting
     from trainer.seeding import derive
     from trainer.sources import limits
-    from trainer.sources.images import image_reference, open_image
+    from trainer.sources.images import SURVEYED_IMAGES, Levels, image_reference, levels_of, open_image
     from trainer.sources.layouts import MESSAGE_COLUMNS, first_column, first_pair, usual_columns
     from trainer.sources.locate import Located, walk
     from trainer.sources.numbers import is_code, is_missing_number, readings
@@ -86,6 +89,7 @@ if TYPE_CHECKING:
     )
     from trainer.sources.source import Source
     from trainer.sources.splits import Splits, open_sources, open_splits
+    from trainer.sources.tokens import enough_of, ids_in_pieces, in_batches
     from trainer.speed.attention import PackedRows, attend, has_varlen
     from trainer.speed.head import IGNORED, Head
     from trainer.storage.cache import cached, cached_json

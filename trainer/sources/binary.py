@@ -41,9 +41,9 @@ def _parquet(file: File) -> Iterator[Any]:
 
     with _arrow_errors(file, "Parquet"), file.open(buffer_bytes=1 << 12) as content:
         # Page by page, so that a huge row group is no burden.
-        footer = _footer(file, file.version)
+        footer, at_once = _footer(file, file.version), 1 << 20 if file.is_local else 8 << 20
         yield pq.ParquetFile(
-            content, metadata=footer, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            content, metadata=footer, buffer_size=at_once, pre_buffer=False, page_checksum_verification=True
         )
 
 
@@ -258,8 +258,9 @@ def _decoded(ending: str, data: bytes) -> Row:
 class ImageFiles:
     """Rows that name their image; it is read when the example is made."""
 
-    images: Sequence[tuple[File, str]]
+    images: Sequence[tuple[File, Row]]
+    """Each with its other columns."""
 
     def rows(self, start: int = 0) -> Generator[Any]:
-        for file, label in self.images[start:]:
-            yield {"image": file, "label": label, WHERE: str(file)}
+        for file, columns in self.images[start:]:
+            yield {"image": file, **columns, WHERE: str(file)}

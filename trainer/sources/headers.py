@@ -94,6 +94,8 @@ def _numbered(sample: list[Cells | BadRecord], file: File) -> _Start:
 
 
 def _after_the_header(sample: list[Cells | BadRecord], file: File) -> _Start:
+    if _has_row_names(sample):
+        sample[0] = sample[0][0], ["", *sample[0][1]]  # type: ignore[index]
     at = _header_position(sample)
     where, header = sample[at]  # type: ignore[misc]
     body = [row[1] for row in sample[at + 1 :] if not isinstance(row, BadRecord)]
@@ -114,6 +116,17 @@ def _after_the_header(sample: list[Cells | BadRecord], file: File) -> _Start:
     last = max(names)
     unnamed = {index for cells in body for index in _filled(cells) if index < last} - names.keys()
     return _Start(dict(sorted((names | {index: f"unnamed {index + 1}" for index in unnamed}).items())), at + 1, keys)
+
+
+def _has_row_names(sample: list[Cells | BadRecord]) -> bool:
+    """R writes each row's name before its cells, and no cell for that in the header."""
+    header, *body = [row[1] for row in sample if not isinstance(row, BadRecord)]
+    if isinstance(sample[0], BadRecord) or not body or not 1 < len(header) == len(_filled(header)):
+        return False
+    if any(len(cells) != len(header) + 1 for cells in body) or len({cells[0] for cells in body} - {""}) < len(body):
+        return False
+    is_filled = any(cells[-1] not in ("", ...) for cells in body)  # or the rows end with a separator
+    return is_filled and (bool(readings(body[0][0])) or _is_like_the_body(body[0], body[1:]))
 
 
 def _header_position(sample: list[Cells | BadRecord]) -> int:

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.devices import hub_kernels
-from trainer.errors import InputError, require
+from trainer.errors import require
 from trainer.process.host import at_the_end, quiet_logger
+from trainer.sources.hub import from_the_hub
 
 
 def transformers(purpose: str) -> Any:
@@ -28,12 +29,15 @@ def from_pretrained(kind: str, name: str | Path, **options: Any) -> Any:
     loader = getattr(transformers(f"the pretrained {name}"), kind)
     if kind.startswith("AutoModel"):
         options["use_safetensors"] = True  # the other format is a pickle
-    try:
+
+    def load() -> Any:
         with hub_kernels.unless_asked_for():
             return loader.from_pretrained(str(name), trust_remote_code=False, **options)
-    except (OSError, ValueError, KeyError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0][:300]
-        raise InputError(
-            f"cannot load {name} with {kind}: {cause} Check the name or folder. Weights must be safetensors, "
+
+    def refusal(cause: str) -> str:
+        return (
+            f"cannot load {name} with {kind}: {cause}. Check the name or folder. Weights must be safetensors, "
             "and a model that needs its repository's own code is not run"
-        ) from error
+        )
+
+    return from_the_hub(str(name), load, refusal)

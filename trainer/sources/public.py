@@ -1,15 +1,20 @@
 """`trainer.source`: what --data takes, as a `datasets` dataset of plain rows."""
 
+import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import datasets
 import pyarrow as pa
 
+from trainer.data.records import Tally
 from trainer.errors import InputError
+from trainer.messages import quiet
+from trainer.rules import current_rules
 from trainer.sources.binary import Tar, features_in
-from trainer.sources.images import image_reference, open_image
+from trainer.sources.images import SURVEYED_IMAGES, Levels, image_reference, levels_of, open_image
 from trainer.sources.locate import locate
 from trainer.sources.options import DataConfig, Format
 from trainer.sources.rows import CONTINUES, WHERE, Row
@@ -49,7 +54,12 @@ def source(
     classes = sorted(set(located.folder_classes.values()))
     features, images = _features(opened, classes), _image_columns(opened)
     numbers = {name: number for number, name in enumerate(classes)}
-    stream = opened.dataset(_WithImages(opened, images, numbers) if images else _plain)
+    levels = None
+    if images and current_rules().matches_libraries:  # those of training, so that all splits are scaled alike
+        files = located.splits.get("train") or opened.files
+        with quiet():
+            levels = _levels_in(Source(files, located, replace(config, streaming=True), "text", lines), images)
+    stream = opened.dataset(_WithImages(opened, images, numbers, levels) if images else _plain)
     if not streaming:
         return _in_memory(list(stream), features, opened.name)
     # Features that a `.map` declares are trusted. Those of the dataset itself are applied to every row, slowly.
@@ -67,20 +77,28 @@ class _WithImages:
     source: Source
     columns: list[str]
     class_numbers: dict[str, int]
+    levels: Levels
 
     def __call__(self, row: Row) -> Row:
         for name in self.columns:
             if row.get(name) is not None:
-                row[name] = open_image(image_reference(row[name], lambda: self.source.file_of(row)), row[WHERE])
+                reference = image_reference(row[name], lambda: self.source.file_of(row))
+                row[name] = open_image(reference, row[WHERE], levels=self.levels)
         if self.class_numbers:
             row["label"] = self.class_numbers[row["label"]]
         return _plain(row)
 
 
+def _levels_in(opened: Source, columns: list[str]) -> Levels:
+    rows = Tally(skip_bad=True, quiet=True).sound(row for unit in opened.units for row in unit.rows())
+    first = itertools.islice(rows, SURVEYED_IMAGES)
+    return levels_of(image_reference(row.get(name), partial(opened.file_of, row)) for row in first for name in columns)
+
+
 def _image_columns(opened: Source) -> list[str]:
     if opened.schema:
         return [name for name, kind in features_in(opened.schema).items() if kind.get("_type") == "Image"]
-    return ["image"] if opened.folder_labels or any(isinstance(unit, Tar) for unit in opened.units) else []
+    return ["image"] if opened.is_of_images or any(isinstance(unit, Tar) for unit in opened.units) else []
 
 
 def _features(opened: Source, classes: list[str]) -> Any:

@@ -13,6 +13,7 @@ from trainer.errors import BadRecord, InputError
 from trainer.messages import say
 from trainer.sources import binary, tables, text, workbook
 from trainer.sources.encoding import encoding_of
+from trainer.sources.image_metadata import listed_images
 from trainer.sources.locate import Located
 from trainer.sources.options import DataConfig
 from trainer.sources.rows import WHERE, Row
@@ -39,12 +40,19 @@ class Source:
         self._card_names, self.beside = located.class_names, located.beside
         self.folder_labels = [located.folder_classes[file] for file in files] if located.folder_classes else None
         self.files = files if config.streaming else [file.local_copy() for file in files]
+        self.metadata = [file.local_copy() for file in located.metadata]
         self._detected: dict[str, None] = {}
         self.name = f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else str(files[0])
 
     @cached_property
     def fingerprint(self) -> str:
-        return files_fingerprint(self.files) + (f"-{digest(self.folder_labels)}" if self.folder_labels else "")
+        labels = files_fingerprint(self.metadata) if self.metadata else digest(self.folder_labels or ())
+        return files_fingerprint(self.files) + (f"-{labels}" if self.is_of_images else "")
+
+    @property
+    def is_of_images(self) -> bool:
+        """Whether its files are."""
+        return bool(self.folder_labels or self.metadata)
 
     @cached_property
     def cache_key(self) -> list[Any]:
@@ -55,8 +63,8 @@ class Source:
 
     @cached_property
     def units(self) -> list[Unit]:
-        if self.folder_labels is not None:
-            images = list(zip(self.files, self.folder_labels, strict=True))
+        if self.is_of_images:
+            images = self._images()
             for file in self.files:
                 if file.is_local:
                     file.require_unchanged()  # from now on
@@ -70,6 +78,12 @@ class Source:
                 units = [unit for units in pool.imap(self._units_of, self.files) for unit in units]
         say(f"reading {self.name} as {'; '.join(sorted(self._detected)) or 'empty'}")
         return units
+
+    def _images(self) -> list[tuple[File, Row]]:
+        if self.folder_labels:
+            return [(file, {"label": name}) for file, name in zip(self.files, self.folder_labels, strict=True)]
+        tables = {file: (row for unit in self._units_of(file) for row in unit.rows()) for file in self.metadata}
+        return listed_images(self.files, tables, self.tally())
 
     @cached_property
     def first_row(self) -> Row:

@@ -17,22 +17,42 @@ from trainer.sources.groups import split_by_group
 from trainer.sources.locate import Located, is_hub_name, locate, split_name
 from trainer.sources.options import DataConfig, TextDataConfig
 from trainer.sources.source import Source
+from trainer.sources.split_names import mention_in, usual_name
 
 Sources = tuple[Source, Source | None]
 
 
 def choose_split(located: Located, where: str, given: str | None, *usual: str) -> str | None:
     names = list(located.splits)
+    if given in names:
+        return given
     if given and split_name(given) not in names:
         raise InputError(f"{where} has no split {given!r}, only {', '.join(names)}.{suggestion(given, names)}")
     return split_name(given) if given else next((name for name in usual if name in names), None)
 
 
 def training_split(located: Located, where: str, given: str | None) -> str:
-    only = list(located.splits) if len(located.splits) == 1 else []
+    only = list(located.splits)
+    if len(only) > 1 and "train" not in only and not given:
+        only = [name for name in only if _kind_of(name) == "train"]
+    only = only if len(only) == 1 else []
     if (split := choose_split(located, where, given, "train", *only)) is None:
         raise InputError(f"{where} has the splits {', '.join(located.splits)}. Name one with --split")
     return split
+
+
+def _kind_of(split: str) -> str:
+    """`test` for test_sft."""
+    return usual_name(mention_in(split).word)
+
+
+def _beside(located: Located, training: str) -> Located:
+    """With test_sft as the test split of train_sft."""
+    splits = dict(located.splits)
+    for name in located.splits if training != "train" and current_rules().matches_libraries else ():
+        if _kind_of(name) and mention_in(name).rest == mention_in(training).rest and name != training:
+            splits.setdefault(_kind_of(name), splits[name])
+    return replace(located, splits=splits)
 
 
 def open_sources(config: DataConfig, usual: str, by_line: bool = False) -> Sources:
@@ -45,13 +65,15 @@ def open_sources(config: DataConfig, usual: str, by_line: bool = False) -> Sourc
     val = None
     if (where := config.val_data) is not None:
         other = locate(where, config.subset if where == config.data else None, want_images)
-        val = source(other, choose_split(other, where, config.val_split, "validation", "test", *other.splits) or "")
+        usual_first = sorted(other.splits, key=lambda name: name.lower().startswith("train"))
+        val = source(other, choose_split(other, where, config.val_split, "validation", "test", *usual_first) or "")
         if config.data is None:
             return val, val
     if config.data is None:
         raise InputError("--data is missing. Give a file, a folder, a glob, a URL or a Hub name")
     located = locate(config.data, config.subset, want_images)
     split = training_split(located, config.data, config.split)
+    located = _beside(located, split)
     train, usable = source(located, split), [name for name in _validating_splits(located, config) if name != split]
     if val is None and (val_split := choose_split(located, config.data, config.val_split, *usable)):
         if config.group_column:

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from trainer import InputError
-from trainer.recipes.kit import column_key, listing, say, warn
+from trainer.recipes.kit import column_key, current_rules, folded, listing, say, warn
 from trainer.recipes.tabular.config import TabularConfig
 from trainer.recipes.tabular.dates import parts_of
 from trainer.recipes.tabular.ensemble import Ramp
-from trainer.recipes.tabular.table import Table, folded
+from trainer.recipes.tabular.table import Table
 
 MOST_CATEGORIES = 10_000
 _LARGEST_NUMBER = 1e150  # its square, for the deviation, is still a float
 _ID_NAME = re.compile(r"(.* )?(id|index|idx|key|uuid|row|no\.?|nr\.?|#)|unnamed.*|.{4,}[^aeiou]id")
-_LEAST_ROWS_FOR_ID = 10
+_INDEX_NAME = re.compile(r"index level \d+|unnamed:? [01](\.\d+)?")
+_LEAST_ROWS_FOR_ID, _MOST_LEVELS_OF_DATA = 10, 20
+_FEW_ROWS, _MOST_OFFERED = 10, 200
 _CONSTANT = "it is the same in every row"
 
 
@@ -36,6 +38,9 @@ class Features:
     ramps: list[Ramp] = field(default_factory=list)
     """The ensemble's further view of the encoded numbers."""
     columns_in_file: int = 0
+    file_order: list[str] = field(default_factory=list)
+    common_values: dict[str, list[str]] = field(default_factory=dict)
+    """As the table spells them, for the served form. A value that few rows have may be somebody's name."""
 
     @staticmethod
     def fit(table: Table, rows: np.ndarray, label: str, config: TabularConfig) -> "Features":
@@ -48,6 +53,8 @@ class Features:
         for name in names:
             if any(isinstance(value, list | dict | bytes) for value in table.columns[name]):
                 reason: str | None = "it holds lists, objects or binary data"
+            elif name not in forced and _is_an_index(name, table):
+                reason = "it is the rows' index"
             elif name in dated:
                 reason = features._fit_dates(name, table, dated[name], rows)
             elif name not in forced and table.holds_numbers(name) and not table.first_code(name):
@@ -56,6 +63,7 @@ class Features:
                 reason = features._fit_categories(name, table.categories(name), rows, name in forced)
                 if not reason:
                     features._note_spellings(name, table.texts(name))
+                    features.common_values[name] = _common_values(table.texts(name))
                 _remark_on_categories(table, name, is_kept=not reason, is_forced=name in forced)
             if reason:
                 left_out.setdefault(reason, []).append(repr(name))
@@ -64,6 +72,8 @@ class Features:
             say(f"{named} left out: {reason}")
         if not features.names:
             raise InputError(f"no column is left to predict {label!r} from. Give a table with other columns")
+        used = set(features.names)
+        features.file_order = [name for name in table.columns if name in used]
         return features
 
     @property
@@ -138,13 +148,28 @@ class Features:
             first += len(known)
             if unseen := ids[-1].count(0):
                 row = ids[-1].index(0)
-                example = f"{table.texts(name)[row]!r} in {table.places[row]}"
+                example = f"{repr(text) if (text := table.texts(name)[row]) else 'a gap'} in {table.places[row]}"
                 say(f"column {name!r}: {unseen:,} value(s) were not in training and add nothing, such as {example}")
         rows = len(table.places)
         return (
             np.array(numbers, np.float32).reshape(len(numbers), rows).T.copy(),
             np.array(ids, np.int64).reshape(len(ids), rows).T.copy(),
         )
+
+
+def _common_values(texts: list[str]) -> list[str]:
+    counts = Counter(map(folded, filter(None, texts))).most_common(_MOST_OFFERED)
+    usual = {folded(text): text for text, _ in reversed(Counter(texts).most_common())}
+    least = max(3, min(_FEW_ROWS, len(texts) / 20))
+    return sorted((usual[value] for value, count in counts if count >= least), key=str.casefold)
+
+
+def _is_an_index(name: str, table: Table) -> bool:
+    """One that pandas wrote without a name. It follows the order of the first file, and may repeat after a concat."""
+    if not current_rules().matches_libraries or not _INDEX_NAME.fullmatch(column_key(name)):
+        return False
+    values = table.texts(name)
+    return all(map(str.isdecimal, values)) and len(set(values)) > min(_MOST_LEVELS_OF_DATA, len(values) / 2)
 
 
 def _scale(known: np.ndarray, has_gaps: bool) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from trainer.recipes.kit import (
     class_numbers,
     digest,
     find_column,
+    folded,
     is_missing_number,
     listing,
     open_sources,
@@ -64,7 +65,7 @@ class Target:
             return ((table.numbers(label) - self.mean) / self.std).astype(np.float32)
         numbers, encoded = class_numbers(self.classes), []
         for text, place in zip(table.texts(label), table.places, strict=True):
-            if (number := numbers.get(text, numbers.get(text.casefold()))) is None:
+            if (number := numbers.get(text, numbers.get(folded(text)))) is None:
                 raise InputError(f"{place}: the class {text!r} is not among training's: {listing(self.classes)}")
             encoded.append(number)
         return np.array(encoded, np.int64)

@@ -1,6 +1,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +62,10 @@ class TabularPredictor(OnePass):
 
     def form(self) -> Form:
         features = self.features
-        fields = [Field(name, "number", f"about {fit['mean']:.4g}") for name, fit in features.numbers.items()]
-        for name, date in features.dates.items():
-            fields.append(Field(name, "datetime-local" if "hour" in date["parts"] else "date"))
-        for name, known in features.categories.items():
-            fields.append(Field(name, "choice", choices=sorted(filter(None, known))))
+        hints = {name: f"about {Decimal(format(fit['mean'], '.4g')):f}" for name, fit in features.numbers.items()}
+        hints |= {name: "2021-03-24" + " 15:30" * ("hour" in date["parts"]) for name, date in features.dates.items()}
+        names = features.file_order or features.names
+        fields = [Field(name, hints.get(name, ""), features.common_values.get(name, ())) for name in names]
         return Form(fields, note="An empty field is a gap.")
 
     def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:

@@ -2,11 +2,9 @@
 
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from trainer.recipes.kit import (
     Row,
     column_key,
     columns_of,
+    folded,
     is_code,
     is_missing_number,
     label_text,
@@ -216,11 +215,6 @@ class Table:
             if (earlier := spellings.setdefault(folded(text), text)) != text:
                 return f"{place}: {name!r} has both {text!r} and {earlier!r}"
         return None
-
-
-@lru_cache(maxsize=1 << 16)
-def folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".") or text
 
 
 def _category(value: Any) -> str:
