@@ -53,6 +53,7 @@ _REPEATED = re.compile(
     r"|test_large_models\.py::.*\[zero2"
     r"|test_same_bits\.py::test_any_number.*\[2-"
     r"|test_objectives\.py::test_any_launch.*\[(ddp|deepspeed)"
+    r"|test_families\.py::test_any_launch.*\[ddp"
     r"|test_finetune\.py::test_any_launch.*\[(ddp|fsdp.*compile|deepspeed.*full)"
     r"|test_fast_paths\.py::test_the_head_in_chunks.*\[(ddp|deepspeed_zero2)"
     r"|test_examples\.py::test_the_launch_does_not_change.*\[ddp"
@@ -60,7 +61,17 @@ _REPEATED = re.compile(
     r"|test_distributed\.py::test_one_run_passes.*\[stream"
 )
 # These start first, so that no worker is left with one of them at the end.
-_LONGEST = ["simulated", "launched_jobs", "distributed", "stores", "stopping", "fast_paths", "slurm", "examples"]
+_LONGEST = [
+    "simulated",
+    "launched_jobs",
+    "distributed",
+    "stores",
+    "stopping",
+    "fast_paths",
+    "slurm",
+    "examples",
+    "families",
+]
 _LONGEST += ["large_models", "stalls", "recipes", "tools", "edited_loop", "checkpoints", "clusters", "docs"]
 
 

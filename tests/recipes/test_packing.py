@@ -6,7 +6,7 @@ import torch
 import transformers
 from packed_rows import WINDOW, rows, tiny
 
-from trainer.recipes.finetune.base import adapted
+from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.model_trial import choose_batches
 from trainer.recipes.finetune.step import hints_for
@@ -84,7 +84,7 @@ def test_a_head_with_an_adapter_makes_logits_for_the_targets_only():
 @pytest.mark.parametrize("kind", ["llama", "phi", "gpt2"])
 def test_lean_adapters_give_the_bits_of_pefts_own(kind):
     config = FinetuneConfig(model="any", data="any", lora_dropout=0.1)
-    model, tokens = adapted(tiny(kind), config), torch.arange(24).view(2, 12)
+    model, tokens = assembled(tiny(kind), config, None), torch.arange(24).view(2, 12)
     learning = [p for p in model.parameters() if p.requires_grad]
     for parameter in learning:
         torch.nn.init.normal_(parameter, std=0.1)

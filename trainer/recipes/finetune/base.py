@@ -1,9 +1,7 @@
 """The pretrained model, pinned to one revision, with or without an adapter."""
 
 import os
-import re
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,23 +9,19 @@ from typing import Any
 import torch
 
 from trainer import InputError
+from trainer.recipes.finetune import experts
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.quantized import dequantize, quantize
+from trainer.recipes.finetune.quantized import dequantize
 from trainer.recipes.kit import (
     ADAPTER_CONFIG,
     File,
     RunFolder,
-    deferred,
+    current_rules,
     deferring,
     files_fingerprint,
     from_pretrained,
     is_worth_deferring,
-    listing,
-    make_whole,
-    peft,
-    suggestion,
     transformers,
-    warn,
 )
 
 _OF_THE_ADAPTER = ("lora_targets", "lora_dropout", "quantize", "beta")
@@ -72,9 +66,24 @@ def hub_revision(config: FinetuneConfig) -> str | None:
     return None if os.path.isdir(config.model or "") else config.revision
 
 
+def _settings(config: FinetuneConfig) -> Any:
+    return from_pretrained("AutoConfig", config.model or "", revision=hub_revision(config))
+
+
 def load_base(config: FinetuneConfig, kind: str, **options: Any) -> Any:
     dtype = torch.bfloat16 if config.base_dtype == "bf16" else torch.float32
-    return from_pretrained(kind, config.model or "", revision=hub_revision(config), dtype=dtype, **options)
+    if config.quantize and getattr(_settings(config), "quantization_config", None):
+        raise InputError(f"{config.model} was saved quantized already. Drop --quantize")
+    loaded = from_pretrained(kind, config.model or "", revision=hub_revision(config), dtype=dtype, **options)
+    weights = (loaded[0] if isinstance(loaded, tuple) else loaded).parameters()
+    if config.method == "full" and any(
+        weight.dtype.itemsize < 2 or hasattr(weight, "quant_state") for weight in weights
+    ):
+        current_rules().refuse(
+            f"{config.model} was saved quantized, and such weights cannot be trained. Drop --method full, to train "
+            "LoRA on top of them, or give the model from before it was quantized"
+        )
+    return loaded
 
 
 def require_the_same_base(config: FinetuneConfig) -> None:
@@ -96,7 +105,12 @@ def from_settings(assets: Path, kind: str) -> Any:
 
 
 def vocabulary_of(model: Any) -> int:
-    return int(model.get_input_embeddings().num_embeddings)
+    return int(plain_layer(model.get_input_embeddings()).num_embeddings)
+
+
+def plain_layer(layer: Any) -> Any:
+    """Of an embedding or a head in which peft trains some tokens' rows."""
+    return layer.original_module if hasattr(layer, "token_adapter") else layer
 
 
 def fit_embedding(base: Any, tokenizer: Any) -> int:
@@ -111,66 +125,22 @@ def fit_embedding(base: Any, tokenizer: Any) -> int:
     return missing
 
 
-def assembled(config: FinetuneConfig, make: Callable[[], Any], for_training: bool = False) -> Any:
-    """What `make` gives. With --quantize, its weights are read one at a time, and never all held in full."""
-    stays_deferred = for_training and is_worth_deferring()
-    with deferring(stays_deferred or bool(config.quantize)) if for_training or config.quantize else nullcontext():
-        model = make()
-    if config.quantize:
-        quantize(model)
-        if not stays_deferred and not deferred.is_on():
-            make_whole(model)
-    return model
-
-
-def _name_missing_targets(base: Any, config: FinetuneConfig) -> None:
-    """peft passes over a name that matches nothing, as long as another one matches."""
-    modules = dict(base.named_modules())
-    missing = [target for target in config.lora_targets if not any(f".{own}".endswith(f".{target}") for own in modules)]
-    if not missing:
-        return
-    linear = (name for name, module in modules.items() if re.search("Linear|Conv1D", type(module).__name__))
-    names = list(dict.fromkeys(name.rpartition(".")[2] for name in linear))
-    text = (
-        f"--lora-targets names {listing(missing)}, which {config.model} lacks.{suggestion(missing[0], names)} "
-        f"Its linear layers are {listing(names, 12)}"
-    )
-    if len(missing) == len(config.lora_targets):
-        raise InputError(text)
-    warn(text)
-
-
-def adapted(base: Any, config: FinetuneConfig, new_modules: Collection[str] = ()) -> Any:
-    """`new_modules` have no pretrained weights, so they are trained whole and saved with the adapter."""
-    if config.method == "full":
-        return base.train()
-    _name_missing_targets(base, config)
-    settings = peft().LoraConfig(
-        task_type="SEQ_CLS" if config.objective == "classify" else "CAUSAL_LM",
-        r=config.lora_rank,
-        lora_alpha=2 * config.lora_rank,
-        lora_dropout=config.lora_dropout,
-        target_modules=list(config.lora_targets) or "all-linear",
-        modules_to_save=sorted(new_modules) or None,
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in base.modules()),
-    )
-    try:
-        model = peft().get_peft_model(base, settings, revision=hub_revision(config))
-    except ValueError as error:
-        raise InputError(f"cannot put LoRA on {config.model}: {error} Name the layers with --lora-targets") from error
-    if odd := [name for name, p in model.named_parameters() if p.requires_grad and ".default." not in name]:
-        raise InputError(f"--lora-targets may name linear layers only, and {odd[0]} belongs to another kind")
-    return model.train()
+def reading(config: FinetuneConfig, for_training: bool = False) -> AbstractContextManager[None]:
+    """With --quantize, the weights that are loaded in the block are read one at a time, and never all held in full."""
+    if not (for_training or config.quantize):
+        return nullcontext()
+    return deferring((for_training and is_worth_deferring()) or bool(config.quantize))
 
 
 def unadapted(model: Any) -> Any:
     """The `transformers` model inside a peft one."""
-    return model.get_base_model() if hasattr(model, "peft_config") else model
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def merged(model: Any, config: FinetuneConfig) -> tuple[Any, FinetuneConfig]:
     """A plain model with the adapter folded in. A quantized one gets the rounded weights that it trained with."""
     dequantize(model)
+    experts.run_as_usual(model)
     model.float().config.dtype = torch.float32  # a sum in bf16 would round the adapter's small changes away
     head = getattr(unadapted(model).get_output_embeddings(), "base_layer", None)
     if head is not None and head.weight is model.get_input_embeddings().weight:  # only the head has the adapter

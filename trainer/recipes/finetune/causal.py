@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from trainer import InputError
 from trainer.recipes.finetune import base, reference
+from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.chat.additions import PLAIN_TEMPLATE
 from trainer.recipes.finetune.chat.layout import Layout, has_preferences
 from trainer.recipes.finetune.chat.template import make_room
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import SURVEYED_ROWS, features_in, load_data
-from trainer.recipes.finetune.examples import ChatEncoder, PairEncoder, marked_text
+from trainer.recipes.finetune.examples import ChatEncoder, Pair, PairEncoder, marked_text
+from trainer.recipes.finetune.layers import Layers, untrained_among, unused_layers
 from trainer.recipes.finetune.model_trial import choose_batches
 from trainer.recipes.finetune.packing import count_targets
 from trainer.recipes.finetune.predictor import KIND, ChatPredictor, Facts
@@ -45,15 +47,19 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
         saved = Facts.of(read_recipe(earlier.assets))
         facts = replace(saved, started_from=saved.started_from and (origin or saved.started_from))  # it may have moved
     tokenizer = _tokenizer(config, earlier)
-    model = base.assembled(config, lambda: base.adapted(_base(config, tokenizer, facts), config), for_training=True)
-    predictor = ChatPredictor(config, model, tokenizer, facts)
-    if facts.started_from and config.method == "lora":
-        kept = reference.saved_adapter(earlier.assets) if earlier and is_resumed else None
-        predictor.first_adapter = kept or reference.adapter_at(facts.started_from)
+    with base.reading(config, for_training=True):
+        model = _base(config, tokenizer, facts)
+    bare = ChatPredictor(config, model, tokenizer, facts)
     if facts.own_reader:
         say(facts.own_reader.remark)
     elif converses and not is_resumed:
-        _fit_the_template(predictor, config, splits)
+        _fit_the_template(bare, config, splits)
+    if not is_resumed:
+        facts.layers = _layers_of(bare, splits, earlier)
+    predictor = ChatPredictor(config, assembled(model, config, facts.layers, trains=True), tokenizer, facts)
+    if facts.started_from and config.method == "lora":
+        kept = reference.saved_adapter(earlier.assets) if earlier and is_resumed else None
+        predictor.first_adapter = kept or reference.adapter_at(facts.started_from)
     task = task_for(predictor, config, splits, for_training=True)
     _describe(task, predictor, splits)
     return task
@@ -76,6 +82,30 @@ def _base(config: FinetuneConfig, tokenizer: Any, facts: Facts) -> Any:
     if config.method == "full" and not facts.own_reader and (added := base.fit_embedding(model, tokenizer)):
         say(f"the embedding gets {added} more row(s), for tokens that only the tokenizer had")
     return model
+
+
+def _layers_of(bare: ChatPredictor, splits: Splits, earlier: Earlier | None) -> Layers | None:
+    """An adapter from --init-from keeps the layers that it has."""
+    config, tokenizer, used = bare.config, bare.tokenizer, set[int]()
+    if config.method == "full":
+        return Layers(unused_layers(bare.base, tokenizer))
+    for source in splits.train.values():
+        rows = _encoder(bare, config, source)(islice(source.rows(), SURVEYED_ROWS // 4), source.tally(quiet=True))
+        examples = (example for row in rows for example in (row if isinstance(row, Pair) else [row]))
+        used.update(*(example.tokens.tolist() for example in examples))
+    untrained = untrained_among(used & tokenizer.added_tokens_decoder.keys(), bare.base)
+    layers = (
+        Layers.of(read_recipe(earlier.assets)) if earlier else Layers(unused_layers(bare.base, tokenizer), untrained)
+    )
+    if lacking := [token for token in untrained if not layers or token not in layers.untrained_tokens]:
+        raise InputError(
+            f"{config.model} was never trained on {listing(tokenizer.convert_ids_to_tokens(lacking))}, and the adapter "
+            "of --init-from has no rows for that. Export it with --merge, and give the result as --model"
+        )
+    if untrained:
+        names = listing(tokenizer.convert_ids_to_tokens(untrained))
+        say(f"the model was never trained on {names}, so those rows of the embedding and the head are trained too")
+    return layers
 
 
 def _fit_the_template(predictor: ChatPredictor, config: FinetuneConfig, splits: Splits) -> None:
@@ -151,7 +181,8 @@ def _first_model(predictor: ChatPredictor, config: FinetuneConfig, for_training:
 
     if not for_training:
         base.require_the_same_base(config)
-    return base.assembled(config, make, for_training)
+    with base.reading(config, for_training):
+        return make()
 
 
 def _encoder(predictor: ChatPredictor, config: FinetuneConfig, source: Source) -> ChatEncoder:

@@ -84,6 +84,7 @@ def _indexed(source: Source, encoder: ChatEncoder, skip_bad: bool) -> Examples:
         sorted(encoder.template.stops),
         context,
         encoder.vocabulary,
+        encoder.as_at_inference,
     ]
     key = [source.cache_key, spelling_of(tokenizer), *how]
     rows = Examples(prepared("examples", key, Examples.SCHEMA, batches, skip_bad), in_pairs)

@@ -1,5 +1,6 @@
 """Rows as token sequences, with a mask of the tokens that are learnt."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from trainer.recipes.finetune.chat.layout import Layout, is_undesirable
 from trainer.recipes.finetune.chat.messages import Conversation, Message, shared_length
 from trainer.recipes.finetune.chat.rendering import Refused
 from trainer.recipes.finetune.chat.template import ChatTemplate
-from trainer.recipes.kit import CONTINUES, WHERE, BadRecord, Row, Tally
+from trainer.recipes.kit import CONTINUES, WHERE, BadRecord, Row, Tally, current_rules, enough_of, ids_in_pieces
 
 
 class Example(NamedTuple):
@@ -45,6 +46,8 @@ class ChatEncoder:
     """The rows of the model's embedding."""
     own_reader: Any = None
     """A stored run's, in place of `of_row`."""
+    as_at_inference: bool = field(default_factory=lambda: current_rules().matches_libraries)
+    """Special tokens that a text already has are not added again, and a text file is tokenised whole."""
 
     @property
     def tokenizer(self) -> Any:
@@ -55,20 +58,34 @@ class ChatEncoder:
 
     def by_row(self, rows: Iterable[Row], tally: Tally) -> Iterator[list[Any]]:
         """The examples of each row that has any."""
-        running, reader = np.empty(0, np.int32), self.own_reader(self) if self.own_reader else self
-        for row in rows:
-            if CONTINUES not in row:
-                yield from filter(None, tally.converted(lambda row: reader.of_row(row, tally), [row]))
-                continue
-            # A text file is cut into full sequences, and ends only where the next begins.
-            ids = tokenised(self.tokenizer, row["text"], row[WHERE], add_special_tokens=False)["input_ids"]
-            end = [self.tokenizer.eos_token_id] if len(running) > 0 and not row[CONTINUES] else []
-            running = np.concatenate([running, self._known(end + ids, row[WHERE])])
-            while len(running) >= self.context:
-                yield [_all_learnt(running[: self.context])]
-                running = running[self.context - 1 :]
+        reader = self.own_reader(self) if self.own_reader else self
+        for runs_on, group in itertools.groupby(rows, lambda row: CONTINUES in row):
+            if runs_on:
+                yield from ([example] for example in self._of_running_text(group))
+            else:
+                yield from filter(None, tally.converted(lambda row: reader.of_row(row, tally), group))
+
+    def _of_running_text(self, rows: Iterator[Row]) -> Iterator[Example]:
+        """Text files are cut into full sequences, each of which starts as any text does."""
+        first, running = next(rows), np.empty(0, np.int32)
+        start = self._known(start_of_a_text(self.tokenizer) if self.as_at_inference else [], first[WHERE])
+        texts, room = (
+            ((row["text"], row[CONTINUES]) for row in itertools.chain([first], rows)),
+            max(2, self.context - len(start)),
+        )
+        pieces = (
+            (tokenised(self.tokenizer, t, first[WHERE], add_special_tokens=False)["input_ids"], c) for t, c in texts
+        )
+        for ids, continues in ids_in_pieces(self.tokenizer, texts) if self.as_at_inference else pieces:
+            ids = list(ids if continues or list(ids[: len(start)]) != list(start) else ids[len(start) :])
+            if not continues and len(running):  # a file ends only where the next begins
+                ids = [*self._end_after(running[-4:].tolist()), *start, *ids]
+            running = np.concatenate([running, self._known(ids, first[WHERE])])
+            while len(running) >= room:
+                yield _started(start, running[:room])
+                running = running[room - 1 :]
         if len(running) > 1:
-            yield [_all_learnt(running)]
+            yield _started(start, running)
 
     def of_row(self, row: Row, tally: Tally) -> list[Any]:
         fields = self.layout.fields(row)
@@ -99,9 +116,18 @@ class ChatEncoder:
         return kept
 
     def _plain(self, text: str, fields: Fields) -> np.ndarray:
+        text = enough_of(text, self.tokenizer, self.context)
+        if self.as_at_inference and text.rstrip().endswith(self.template.stop_texts):  # as a template leaves it
+            text = text.rstrip()
         ids = tokenised(self.tokenizer, text, fields.where)["input_ids"] if text else []
-        end = self.tokenizer.eos_token_id
-        return self._known([*ids, end] if ids and ids[-1] != end else ids, fields.where)
+        if self.as_at_inference:
+            ids = with_one_start(ids, self.tokenizer)
+            ids = ids[:-1] if ids[1:] and self.template.stops.issuperset(ids[-2:]) else ids  # the tokenizer's own end
+        return self._known(ids + self._end_after(ids), fields.where)
+
+    def _end_after(self, ids: list[int]) -> list[int]:
+        ends = self.template.stops if self.as_at_inference else [self.tokenizer.eos_token_id]
+        return [self.tokenizer.eos_token_id] if ids and ids[-1] not in ends else []
 
     def _of_conversation(self, conversation: Conversation, fields: Fields) -> list[Example]:
         try:
@@ -116,7 +142,7 @@ class ChatEncoder:
 
     def _passages(self, conversation: Conversation, where: str) -> Iterator[_Passage]:
         passage, measured = _Passage(), self.context // 2
-        for number, prompt, answer in self.template.turns(conversation):
+        for number, prompt, answer in self.template.turns(conversation, self.as_at_inference):
             if not prompt.startswith(passage.text):
                 yield passage
                 passage = _Passage()
@@ -125,20 +151,20 @@ class ChatEncoder:
             # Each turn renders all before it, so the work ends soon after the context does.
             if len(prompt) > 2 * measured:
                 measured = len(prompt)
-                if len(tokenised(self.tokenizer, prompt, where, add_special_tokens=False)["input_ids"]) >= self.context:
+                start = enough_of(prompt, self.tokenizer, self.context)
+                if len(tokenised(self.tokenizer, start, where, add_special_tokens=False)["input_ids"]) >= self.context:
                     break
         if passage.spans:
             yield passage
 
     def _tokenised(self, passage: _Passage, fields: Fields) -> Example:
-        encoded = tokenised(
-            self.tokenizer, passage.text, fields.where, add_special_tokens=False, return_offsets_mapping=True
-        )
+        text = enough_of(passage.text, self.tokenizer, self.context)
+        encoded = tokenised(self.tokenizer, text, fields.where, add_special_tokens=False, return_offsets_mapping=True)
         tokens, (starts, ends) = self._known(encoded["input_ids"], fields.where), np.array(encoded["offset_mapping"]).T
         learnt = np.zeros(len(tokens), bool)
         for start, end in passage.spans:
             learnt |= (ends > start) & (starts < end)
-        learnt[0] = False
+        learnt[0], learnt[-1] = False, learnt[-1] or text != passage.text  # so that the row counts as cut
         return Example(tokens, learnt)
 
     def _known(self, ids: list[int], where: str) -> np.ndarray:
@@ -162,6 +188,9 @@ class PairEncoder(ChatEncoder):
         if len(sides) < 2 or not all(side.learnt.any() for side in sides):
             tally.counts["rows_with_equal_or_empty_answers"] += 1
             return []
+        if self.as_at_inference and np.array_equal(sides[0].tokens[: self.context], sides[1].tokens[: self.context]):
+            tally.counts["rows_with_equal_answers_within_the_context"] += 1
+            return []
         kept = self._cut(sides, tally, least=2)
         return [Pair(*kept)] if kept else []
 
@@ -178,6 +207,21 @@ def tokenised(tokenizer: Any, text: str, where: str, **options: Any) -> Any:
         return tokenizer(text, verbose=False, **options)
     except Exception as error:  # `tokenizers` raises no narrower kind, as for a character that it has no token for
         raise BadRecord(f"{where}: the model's tokenizer cannot take it ({error})") from error
+
+
+def start_of_a_text(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before every text, such as its BOS."""
+    bare, whole = (tokenizer(tokenizer.eos_token, add_special_tokens=adds)["input_ids"] for adds in (False, True))
+    return whole[:1] if len(whole) > len(bare) and whole[0] == tokenizer.bos_token_id else []
+
+
+def with_one_start(ids: list[int], tokenizer: Any) -> list[int]:
+    """A text that went through a template has its BOS already."""
+    return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 and start_of_a_text(tokenizer) else ids
+
+
+def _started(start: np.ndarray, tokens: np.ndarray) -> Example:
+    return _all_learnt(np.concatenate([start, tokens]))
 
 
 def refuse_unembedded(ids: list[int], tokenizer: Any, vocabulary: int, where: str) -> None:

@@ -1,5 +1,7 @@
 """A fine-tuned model or its adapter for `transformers` and `peft`, and a classifier also as ONNX."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.quantized import is_linear
+from trainer.recipes.finetune.layers import is_linear
 from trainer.recipes.kit import (
     TRIAL_TEXTS,
     Exporter,
@@ -25,6 +27,13 @@ from trainer.recipes.kit import (
     transformers,
     with_adapter_files,
 )
+
+_ROUND_THE_EXPERTS = """import bitsandbytes.functional as bnb
+
+for experts in (module for module in base.modules() if "expert" in type(module).__name__.lower()):
+    for weight in (weight for weight in experts.parameters(recurse=False) if weight.ndim == 3):  # as in training
+        weight.data = bnb.dequantize_4bit(*bnb.quantize_4bit(weight.data, compress_statistics=True, quant_type="nf4"))
+"""
 
 
 class CausalExporter(Exporter):
@@ -59,6 +68,8 @@ class CausalExporter(Exporter):
             options |= {"quantization_config": rounding, "device_map": "cpu"}
         with deferring(not is_quantized), hub_kernels.unless_asked_for():
             base = from_pretrained(self._kind, settings.base_model_name_or_path, revision=settings.revision, **options)
+            if _has_packed_experts(predictor):
+                exec(_ROUND_THE_EXPERTS, {"base": base})  # the card's own lines
             model = peft().PeftModel.from_pretrained(base, folder, torch_device="cpu").eval()
         for layer in model.modules():
             # In eval mode on a CPU with AVX-512, bitsandbytes multiplies in bf16, and refuses some shapes.
@@ -70,14 +81,20 @@ class CausalExporter(Exporter):
             return lines_that_load(self._kind, using)
         settings = predictor.model.peft_config["default"]
         options = ({"revision": settings.revision} if settings.revision else {}) | self._base_options(predictor)
-        arguments = [repr(settings.base_model_name_or_path), *(f"{name}={value!r}" for name, value in options.items())]
+        name = settings.base_model_name_or_path
+        place = 'PeftConfig.from_pretrained(".").base_model_name_or_path' if os.path.isabs(name) else repr(name)
+        arguments = [place, *(f"{name}={value!r}" for name, value in options.items())]
         if predictor.config.quantize:
             rounding = ", ".join(f"{name}={value!r}" for name, value in _quantization(predictor).items())
             arguments.append(f"quantization_config=BitsAndBytesConfig({rounding})")
             names = ("BitsAndBytesConfig", *names)
         lines = "".join(f"    {argument},\n" for argument in arguments)
-        loading = f'base = {self._kind}.from_pretrained(\n{lines})\nmodel = PeftModel.from_pretrained(base, ".")'
-        return lines_that_load(self._kind, using, loading + after_an_adapter, "from peft import PeftModel\n", names)
+        loading = (
+            f"base = {self._kind}.from_pretrained(\n{lines})\n{_ROUND_THE_EXPERTS * _has_packed_experts(predictor)}"
+        )
+        loading += 'model = PeftModel.from_pretrained(base, ".")'
+        imports = f"from peft import {'PeftConfig, ' * os.path.isabs(name)}PeftModel\n"
+        return lines_that_load(self._kind, using, loading + after_an_adapter, imports, names)
 
 
 class ClassifierExporter(CausalExporter):
@@ -126,6 +143,10 @@ def _texts(predictor: Any) -> str:
     return '"A text", "and its pair"' if len(predictor.columns) == 2 else '"A text"'
 
 
+def _has_packed_experts(predictor: Any) -> bool:
+    return any("packed_weights" in vars(module) for module in predictor.model.modules())
+
+
 def _quantization(predictor: Any) -> dict[str, Any]:
     """The arguments of the `BitsAndBytesConfig` that rounds as the run did."""
     plain = (n for n, m in predictor.base.named_modules() if is_linear(m) and not hasattr(m, "packed"))
@@ -134,5 +155,7 @@ def _quantization(predictor: Any) -> dict[str, Any]:
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_use_double_quant": True,
-        "llm_int8_skip_modules": sorted({name.removesuffix(".base_layer") for name in outer if ".lora_" not in name}),
+        "llm_int8_skip_modules": sorted(
+            {re.sub(r"\.(token_adapter|base_layer)", "", name) for name in outer if ".lora_" not in name}
+        ),
     }

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.recipes.finetune import router_loss
+
 # Releases of transformers, and its state-space models, name the cache differently.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -36,6 +38,7 @@ class CachedLogits:
         if "position_ids" in self._takes:
             given |= {"position_ids": positions[:, -fed:].clamp(min=0), "attention_mask": (positions >= 0).long()}
         options = {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
+        options |= {"output_router_logits": False} if router_loss.is_on(self._base) else {}
         on_device = {name: tensor.to(self._device) for name, tensor in given.items()}
         output = self._model(**on_device, **self._cache, **options, use_cache=True)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})

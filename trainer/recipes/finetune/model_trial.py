@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.recipes.finetune.base import plain_layer
 from trainer.recipes.finetune.examples import Example
 from trainer.recipes.finetune.packing import CausalBatches
+from trainer.recipes.finetune.router_loss import RouterLoss, unknown_term
 from trainer.recipes.kit import (
     attend,
     attention_of,
+    current_rules,
     evaluation_mode,
     is_deferred,
     repeated_blocks,
@@ -28,40 +32,54 @@ _TRIED_BLOCKS, _TRIED_WINDOW = 4, 3
 # The first token of each row, and its length. The middle row gives way to NaN, so that the least leak shows.
 _ROWS = ((3, 7), (11, 3), (15, 6))
 _SMALL, _HUGE = 2.0**-16, 2.0**30
-_REFUSALS = (TypeError, ValueError, RuntimeError, IndexError)
+REFUSALS = (TypeError, ValueError, RuntimeError, IndexError)
 
 
 def choose_batches(model: Any, context: int) -> CausalBatches:
     """Packed if the model gives the same logits that way. The model is left with the attention that suits them."""
     runs = [np.arange(first, first + min(length, context), dtype=np.int32) for first, length in _ROWS]
     rows = [Example(tokens, np.full(len(tokens), number != 1)) for number, tokens in enumerate(runs)]
-    padded, packed = CausalBatches(False, context), CausalBatches(True, context)
+    router = RouterLoss.of(model) if current_rules().matches_libraries else None
+    padded, packed = CausalBatches(False, context, router=router), CausalBatches(True, context, router=router)
     with (
         evaluation_mode([model], model.device),
         torch.no_grad(),
-        _shortened(model),
+        shortened(model),
         _narrowed(model, context) as window,
     ):
         expected, after_the_head = _logits_of(model, padded, rows)
         padded.after_the_head = packed.after_the_head = after_the_head
+        if router:
+            _require_its_own_router_loss(model, padded, rows[0])
         if attention_of(model) not in ("sdpa", _ATTENTION):
             return padded
 
         def agrees(batches: CausalBatches) -> bool:
-            with suppress(*_REFUSALS):
+            with suppress(*REFUSALS):
                 model.set_attn_implementation(_ATTENTION)
                 error = (_logits_of(model, batches, rows)[0] - expected).norm() / expected.norm()
                 return bool(error < (1e-4 if model.dtype == torch.float32 else 3e-2))
             return False
 
         with _our_attention() as told_windows:
-            with _with_nan(model, slice(len(runs[0]) - 1, len(runs[0]) + len(runs[1]) - 2)):
+            with _with_nan(model, slice(*packed.collate(rows)["bounds"][1:3].tolist())):
                 packs = not _depends_on_the_index(model, context) and agrees(packed)
             if packs and (not window or any(told_windows)):
                 return packed
             if not agrees(padded):
                 model.set_attn_implementation("sdpa")
     return padded
+
+
+def _require_its_own_router_loss(model: Any, batches: CausalBatches, row: Example) -> None:
+    tokens = torch.from_numpy(row.tokens).long()[None].to(model.device)
+    with suppress(*REFUSALS):
+        ours = batches.with_router_losses(model, to_device(batches.collate([row]), model.device), "sum")[1]
+        own = model(input_ids=tokens, labels=tokens, use_cache=False, output_router_logits=True)
+        term = own.loss - F.cross_entropy(own.logits[0, :-1].float(), tokens[0, 1:])
+        if ours is not None and abs(float(ours[0] - term)) <= 1e-4 + 0.05 * abs(float(term)):
+            return
+    raise unknown_term(model, "output_router_logits to false")
 
 
 def _depends_on_the_index(model: Any, context: int) -> bool:
@@ -88,7 +106,8 @@ def _logits_of(model: Any, batches: CausalBatches, rows: list[Example]) -> tuple
     if not seen:
         return final, None
     logits, ramp = seen[0]
-    return logits, _scale_and_cap(ramp, final) if type(head) is nn.Linear and len(seen) == 1 else None
+    is_plain = type(plain_layer(head)) is nn.Linear
+    return logits, _scale_and_cap(ramp, final) if is_plain and len(seen) == 1 else None
 
 
 def _scale_and_cap(given: Tensor, found: Tensor) -> dict[str, Any] | None:
@@ -137,7 +156,7 @@ def _narrowed(model: Any, context: int) -> Iterator[bool]:
 
 
 @contextmanager
-def _shortened(model: nn.Module) -> Iterator[None]:
+def shortened(model: nn.Module) -> Iterator[None]:
     """Deferred weights are read for the trial, by every process. A few blocks of each kind show as much as all do."""
     seen: Counter[tuple[Any, ...]] = Counter()
     outputs: list[Any] = []

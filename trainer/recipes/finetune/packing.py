@@ -15,7 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer import linear_cross_entropy
+from trainer.recipes.finetune.base import plain_layer, unadapted
 from trainer.recipes.finetune.examples import Example
+from trainer.recipes.finetune.router_loss import RouterLoss, taking_router_logits
 from trainer.recipes.kit import PackedRows, replaced, setting
 
 
@@ -28,27 +30,46 @@ class CausalBatches:
     after_the_head: dict[str, Any] | None = None
     """The `scale` and `cap` of the logits. None if the model does more to them, or its head is no plain layer."""
     uses_varlen: bool = False
+    router: RouterLoss | None = None
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
-        # The last token is only ever a target.
-        lengths = np.array([len(example.tokens) - 1 for example in examples])
+        # The last token is only ever a target, but a router's loss counts it.
+        fed = slice(None if self.router else -1)
+        lengths = np.array([len(example.tokens[fed]) for example in examples])
         real = np.arange(lengths.max()) < lengths[:, None]
-        inputs = np.concatenate([example.tokens[:-1] for example in examples]).astype(np.int64)
-        following = np.concatenate([example.tokens[1:] for example in examples]).astype(np.int64)
-        learnt = np.concatenate([example.learnt[1:] for example in examples])
+        inputs = np.concatenate([example.tokens[fed] for example in examples]).astype(np.int64)
+        targets = np.concatenate([example.tokens[1:][example.learnt[1:]] for example in examples]).astype(np.int64)
+        learnt = np.concatenate([np.append(example.learnt[1:], False)[fed] for example in examples])
         grid, cells = np.zeros(real.shape, np.int64), np.flatnonzero(real)
         grid[real] = np.arange(len(inputs))
-        batch = {"targets": following[learnt], "owners": np.nonzero(real)[0][learnt]}
+        batch = {"targets": targets, "owners": np.nonzero(real)[0][learnt]}
         if self.packed:
             positions = np.ascontiguousarray(np.nonzero(real)[1])
             batch |= {"inputs": inputs[None], "positions": positions[None], "grid": grid, "cells": cells}
             batch |= {"at": np.flatnonzero(learnt), "bounds": np.cumsum([0, *lengths], dtype=np.int32)}
         else:
             batch |= {"inputs": inputs[grid], "real": real.astype(np.int64), "at": cells[learnt]}
+        if self.router:
+            starts = grid[:, 0] if self.packed else np.arange(len(real)) * real.shape[1]
+            batch["spans"] = np.stack([starts, starts + lengths], 1)
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
     def __call__(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"loss": self.losses(model, batch, "sum")}
+        loss, by_row = self.with_router_losses(model, batch, "sum")
+        if by_row is None:
+            return {"loss": loss}
+        router_loss = by_row.index_select(0, batch["owners"]).sum()  # a row weighs as much as it has targets
+        return {"loss": loss + router_loss, "router_loss": router_loss.detach()}
+
+    def with_router_losses(
+        self, model: nn.Module, batch: dict[str, Tensor], reduction: Literal["sum", "none"]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The cross-entropy, and each row's router loss if the model has one."""
+        if self.router is None:
+            return self.losses(model, batch, reduction), None
+        with taking_router_logits(unadapted(_inside_wrappers(model)), logits := list[Tensor]()):
+            losses = self.losses(model, batch, reduction)
+        return losses, self.router.by_row(logits, batch["spans"])
 
     def losses(self, model: nn.Module, batch: dict[str, Tensor], reduction: Literal["sum", "none"]) -> Tensor:
         """The cross-entropy of the targets."""
@@ -65,6 +86,8 @@ class CausalBatches:
 
     def _forward(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         options: dict[str, Any] = {"input_ids": batch["inputs"], "use_cache": False}
+        if self.router:
+            options["output_router_logits"] = False
         if self.packed:
             # A mask of four dimensions is passed through as it is, so none is built for the whole length.
             unused = batch["inputs"].new_ones((1, 1, 1, 1), dtype=torch.bool)
@@ -101,7 +124,8 @@ def _loss_in_place_of_logits(model: Any, batch: dict[str, Tensor], options: dict
     head, kept = model.get_output_embeddings(), []
 
     def forward(hidden: Tensor) -> Tensor:
-        return linear_cross_entropy(hidden[0], head.weight, batch["targets"], head.bias, **options).view(1, -1, 1)
+        bias = plain_layer(head).bias
+        return linear_cross_entropy(hidden[0], head.weight, batch["targets"], bias, **options).view(1, -1, 1)
 
     def keep(_head: nn.Module, _inputs: Any, losses: Tensor) -> Tensor:
         kept.append(losses)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from trainer import InputError
 from trainer.recipes.finetune import base, reference
+from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.chat.layout import with_context
 from trainer.recipes.finetune.chat.messages import Conversation, Message, read_messages
@@ -19,16 +20,19 @@ from trainer.recipes.finetune.chat.rendering import Refused
 from trainer.recipes.finetune.chat.template import ChatTemplate
 from trainer.recipes.finetune.classify import predictor as classifier
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.examples import Pair, refuse_unembedded, tokenised
+from trainer.recipes.finetune.examples import Pair, refuse_unembedded, tokenised, with_one_start
 from trainer.recipes.finetune.generation import CachedLogits
+from trainer.recipes.finetune.layers import Layers
 from trainer.recipes.kit import (
     WHERE,
     ExactMatch,
     Generating,
     NextLogits,
     Predictor,
+    PromptTooLong,
     Question,
     Questions,
+    enough_of,
     entries_for,
     examples_in,
     from_pretrained,
@@ -49,13 +53,15 @@ class Facts:
     """Of a stored run that reads its rows otherwise than a new one. Its template and embedding stay as they are."""
     started_from: str | None = None
     """For DPO, the --init-from that is its reference."""
+    layers: Layers | None = None
 
     @staticmethod
     def of(recipe: dict[str, Any]) -> "Facts":
-        return Facts(recipe["converses"], reader_for(recipe), recipe.get("started_from"))
+        return Facts(recipe["converses"], reader_for(recipe), recipe.get("started_from"), Layers.of(recipe))
 
     def entries(self) -> dict[str, Any]:
-        return {"converses": self.converses, **entries_for(self.own_reader), "started_from": self.started_from}
+        own = {"converses": self.converses, "started_from": self.started_from}
+        return own | entries_for(self.own_reader) | {"layers": self.layers and asdict(self.layers)}
 
 
 class ChatPredictor(Generating):
@@ -77,9 +83,12 @@ class ChatPredictor(Generating):
             text = self.template.prompt(_conversation(given)) if self.converses else str(given)
         except Refused as refusal:
             raise InputError(f"the prompt cannot be used: {refusal}") from refusal
-        tokens = tokenised(self.tokenizer, text, "the prompt", add_special_tokens=not self.converses)["input_ids"]
+        start = enough_of(text, self.tokenizer, self.longest)
+        tokens = tokenised(self.tokenizer, start, "the prompt", add_special_tokens=not self.converses)["input_ids"]
+        tokens = with_one_start(tokens, self.tokenizer) if not self.converses else tokens
         if len(tokens) >= self.longest:
-            raise InputError(f"the prompt has {len(tokens)} tokens, and the model takes {self.longest}. Shorten it")
+            count = f"{'over ' * (start != text)}{len(tokens):,}"
+            raise PromptTooLong(f"the prompt has {count} tokens, and the model takes {self.longest}. Shorten it")
         refuse_unembedded(tokens, self.tokenizer, base.vocabulary_of(self.base), "the prompt")
         return tokens or [self.tokenizer.eos_token_id]
 
@@ -136,11 +145,14 @@ def _conversation(given: Any) -> Conversation:
 def load(config: FinetuneConfig, assets: Path) -> Predictor:
     if config.objective == "classify":
         return classifier.load(config, assets)
+    facts = Facts.of(read_recipe(assets))
     if config.method == "full":
         model = base.from_settings(assets, KIND)
     else:
         base.require_the_same_base(config)
-        model = base.assembled(config, lambda: base.adapted(base.load_base(config, KIND), config))
-    predictor = ChatPredictor(config, model, from_pretrained("AutoTokenizer", assets), Facts.of(read_recipe(assets)))
+        with base.reading(config):
+            model = base.load_base(config, KIND)
+        model = assembled(model, config, facts.layers)
+    predictor = ChatPredictor(config, model, from_pretrained("AutoTokenizer", assets), facts)
     predictor.first_adapter = reference.saved_adapter(assets)
     return predictor

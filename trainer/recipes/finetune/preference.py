@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.recipes.finetune.examples import Pair
+from trainer.recipes.finetune.experts import wrappers_of
 from trainer.recipes.finetune.packing import CausalBatches
 from trainer.recipes.kit import replaced
 
@@ -27,15 +29,49 @@ class AdapterReference:
         """Not by peft's own switch, which also freezes the adapter. DDP, FSDP and DeepSpeed would act on that."""
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled model might not notice
-            for name, weight in self.first_adapter.items():
-                self.first_adapter[name] = weight = weight.to(device)
-                # The layer's own weight stays in view, since FSDP looks at it in the first forward pass.
-                layer = self.model.get_submodule(name.removesuffix(".weight"))
-                stack.enter_context(replaced(layer, "forward", partial(_product, weight)))
-            for layer in () if self.first_adapter else self.model.modules():
-                if hasattr(layer, "lora_A"):
-                    stack.enter_context(replaced(layer, "scaling", {"default": 0.0}))
+            first = self.first_adapter
+            first.update({name: weight.to(device) for name, weight in first.items()})
+            rows = {
+                id(self.model.get_submodule(n.removesuffix(".default"))): first[n] for n in first if ".lora_" not in n
+            }
+            for name, layer in self.model.named_modules():
+                for change in self._changes_to(layer, name, rows):
+                    stack.enter_context(replaced(*change))
             yield
+
+    def _changes_to(self, layer: Any, name: str, rows: dict[int, Tensor]) -> Iterator[tuple[Any, str, Any]]:
+        """Each weight's own module stays as it is, since FSDP looks at it in the first forward pass."""
+        if own_rows := vars(layer).get("token_indices") and layer.trainable_tokens_delta:
+            first_rows = rows.get(id(own_rows), layer.trainable_tokens_original["default"])
+            yield layer, "trainable_tokens_delta", _StandIn(own_rows, first_rows)
+        elif hasattr(layer, "lora_A") and not self.first_adapter:
+            yield layer, "scaling", {"default": 0.0}
+        elif hasattr(layer, "lora_A"):
+            for part in ("lora_A", "lora_B"):
+                weight = self.first_adapter[f"{name}.{part}.default.weight"]
+                if wrappers_of(layer):  # it reads the weight, and never calls the layer
+                    yield layer, part, {"default": _StandIn(getattr(layer, part)["default"], weight)}
+                else:
+                    yield getattr(layer, part)["default"], "forward", partial(_product, weight)
+
+
+class _StandIn:
+    """For a module with one weight. That is still looked up, since ZeRO-3 expects every pass to fetch the same."""
+
+    def __init__(self, own: Any, other: Tensor) -> None:
+        self._own, self._other = own, other
+
+    @property
+    def weight(self) -> Tensor:
+        assert self._own.weight is not None
+        return self._other
+
+    def __getitem__(self, name: str) -> Tensor:
+        assert self._own[name] is not None
+        return self._other
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._own
 
 
 def _product(weight: Tensor, x: Tensor) -> Tensor:
@@ -58,12 +94,15 @@ class PreferenceBatches:
         with torch.no_grad():
             before = self._of_the_reference(model, batch)
         # Token by token, since the sums over long answers are large and nearly equal.
-        gains = self._log_probabilities(model, batch) - before
+        losses, router_losses = self.causal.with_router_losses(model, batch, "none")
+        gains = -losses - before
         rewards = self.beta * torch.where(batch["owners"] == batch["sequences"][:, None], gains, 0).sum(1)
         chosen, rejected = rewards.chunk(2)
         margins = chosen - rejected
-        return {
-            "loss": -F.logsigmoid(margins).sum(),
+        sums = {"loss": -F.logsigmoid(margins).sum()}
+        if router_losses is not None:  # for a pair, the mean of its two rows'
+            sums = {"loss": sums["loss"] + router_losses.sum() / 2, "router_loss": router_losses.detach().sum() / 2}
+        return sums | {
             "reward_accuracy": (margins > 0).sum(),
             "reward_margin": margins.sum(),
             "chosen_reward": chosen.sum(),

@@ -1,10 +1,11 @@
-"""--quantize nf4: the frozen linear layers of the blocks in 4 bits, with bitsandbytes' kernels.
+"""--quantize nf4: the frozen linear layers and experts of the blocks in 4 bits, with bitsandbytes' kernels.
 
 The packed weights are no parameters, unlike those of bitsandbytes' own layer. So no launch casts, broadcasts or saves
 them, and evaluation cannot repack them. The price is that every process holds all of them.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer import InputError
+from trainer.recipes.finetune.experts import stacked_weights
 from trainer.recipes.kit import Stored, deferred, hub_kernels, outside_dispatch_modes, repeated_blocks, require
 
 
@@ -61,26 +63,45 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     return product if layer.bias is None else product + layer.bias.to(product.dtype)
 
 
-def is_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or type(module).__name__ == "Conv1D"  # GPT-2's, whose weight is transposed
-
-
-def quantize(model: nn.Module) -> None:
-    inside: list[Any] = [module for block in repeated_blocks(model) or [model] for module in block.modules()]
+def quantize(model: nn.Module, left_whole: Collection[nn.Module], with_experts: bool) -> int:
+    """Returns how many weights it has packed."""
+    blocks = [module for block in repeated_blocks(model) or [model] for module in block.modules()]
     ends = [getattr(model, "get_output_embeddings", lambda: None)()]
-    layers = [m for m in dict.fromkeys(inside) if is_linear(m) and not m.weight.requires_grad and m not in ends]
-    if not layers:
+    inside: list[Any] = [module for module in dict.fromkeys(blocks) if module not in left_whole and module not in ends]
+    layers = [module for module in inside if _is_plain_linear(module) and not module.weight.requires_grad]
+    stacked = [(module, name) for _, module, name in stacked_weights(model) if with_experts and module in inside]
+    if not layers and not stacked:
         raise InputError("--quantize found no frozen linear layer in the model's blocks. Drop the flag")
     with outside_dispatch_modes():
         for layer in layers:
-            layer.packed = Packed(deferred.real(layer.weight).detach(), is_transposed=type(layer) is not nn.Linear)
-            del layer.weight
-            layer.weight = torch.empty(0, dtype=layer.packed.dtype)  # some models ask it for their dtype
+            layer.packed = _taken_out(layer, "weight", is_transposed=type(layer) is not nn.Linear)
             layer.forward = partial(_forward, layer)
+        for module, name in stacked:
+            vars(module).setdefault("packed_weights", {})[name] = _taken_out(module, name, is_transposed=False)
+    return sum(math.prod(packed.shape) for module in inside for packed in _packed_in(module).values())
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear or type(module).__name__ == "Conv1D"  # GPT-2's, whose weight is transposed
+
+
+def _taken_out(module: nn.Module, name: str, is_transposed: bool) -> Packed:
+    packed = Packed(deferred.real(getattr(module, name)).detach(), is_transposed)
+    delattr(module, name)
+    setattr(module, name, torch.empty(0, dtype=packed.dtype))  # some models ask it for their dtype
+    return packed
+
+
+def _packed_in(module: nn.Module) -> dict[str, Packed]:
+    own = vars(module)
+    return {"weight": own["packed"]} if isinstance(own.get("packed"), Packed) else own.get("packed_weights", {})
 
 
 def dequantize(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(packed := getattr(layer, "packed", None), Packed):
-            del layer.forward, layer.packed, layer.weight
-            layer.weight = nn.Parameter(deferred.tensor_of(Stored(packed.shape, packed.dtype, packed.read)), False)
+    for module in model.modules():
+        for name, packed in (own := _packed_in(module)).items():
+            delattr(module, name)
+            weight = deferred.tensor_of(Stored(packed.shape, packed.dtype, packed.read))
+            setattr(module, name, nn.Parameter(weight, requires_grad=False))
+        for name in ("forward", "packed", "packed_weights") if own else ():
+            vars(module).pop(name, None)

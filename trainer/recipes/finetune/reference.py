@@ -1,5 +1,6 @@
 """Finds the weights that a DPO run started from, also when it is resumed or evaluated."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,9 @@ def origin_of(init_from: Path | None) -> str | None:
 
 def adapter_at(origin: str) -> dict[str, Any]:
     weights = weights_at(location(origin), Ranks(alone=True))
-    return in_memory({name: value for name, value in weights.items() if ".lora_" in name})
+    return in_memory(
+        {name: value for name, value in weights.items() if re.search(r"\.(lora_|trainable_tokens_delta)", name)}
+    )
 
 
 def save_adapter(adapter: dict[str, Any], assets: Path) -> None:

@@ -1,9 +1,8 @@
 """Text as token sequences: packed or one a line, indexed or streamed. A sequence holds inputs and targets in one."""
 
-import itertools
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ from trainer.recipes.kit import (
     cached_json,
     choose_column,
     columns_of,
+    current_rules,
     derive,
     hold_out,
     in_groups,
@@ -92,19 +92,21 @@ class Encoder:
     tokenizer: Tokenizer
     context: int
     lines: bool
+    joins: bool = field(default_factory=lambda: current_rules().matches_libraries)
 
     def tokens(self, rows: Iterable[Row], tally: Tally) -> Iterator[np.ndarray]:
         """A separator stands before each document, and also after a line, so that its end is learnt."""
         dtype: Any = self.tokenizer.dtype
         separator, texts = np.array([self.tokenizer.separator], dtype), self.documents.texts(rows, tally)
-        while chunk := list(itertools.islice(texts, 512)):
-            for ids, (_, continues) in zip(self.tokenizer.encode([text for text, _ in chunk]), chunk, strict=True):
-                parts = [separator, ids, separator] if self.lines else [ids] if continues else [separator, ids]
-                tokens = np.concatenate(parts, dtype=dtype, casting="unsafe")
-                if self.lines and len(tokens) > self.context + 1:
-                    tally.counts["truncated_rows"] += 1
-                    tokens = tokens[: self.context + 1]
-                yield tokens
+        if self.lines:
+            texts = ((self.tokenizer.enough_of(text, self.context), False) for text, _ in texts)
+        for ids, continues in self.tokenizer.encode_all(texts, self.joins and not self.lines):
+            parts = [separator, ids, separator] if self.lines else [ids] if continues else [separator, ids]
+            tokens = np.concatenate(parts, dtype=dtype, casting="unsafe")
+            if self.lines and len(tokens) > self.context + 1:
+                tally.counts["truncated_rows"] += 1
+                tokens = tokens[: self.context + 1]
+            yield tokens
 
     def for_training(self, rows: list[Row], tally: Tally) -> Sequence[np.ndarray]:
         """A window's text as full sequences. The last is filled up from the window's start, so nothing is lost."""
@@ -212,7 +214,7 @@ def load_data(splits: Splits, tokenizer: Tokenizer, config: LMConfig) -> tuple[A
 
 def _indexed(source: Source, encoder: Encoder, config: LMConfig, share: tuple[float, float], training: bool) -> Rows:
     tokenizer = encoder.tokenizer
-    key = [source.cache_key, encoder.documents.column, tokenizer.key, config.lines and config.context]
+    key = [source.cache_key, encoder.documents.column, tokenizer.key, config.lines and config.context, encoder.joins]
 
     def texts(tally: Tally) -> Iterator[np.ndarray]:
         return encoder.tokens(source.rows(tally), tally)

@@ -38,6 +38,13 @@ class LMPredictor(Generating):
         prompt = self.tokenizer.encode([str(given)])[0].tolist()
         return [self.tokenizer.separator, *prompt] if self.config.lines or not prompt else prompt
 
+    def remark_on(self, prompt: list[int]) -> str:
+        if len(prompt) <= self.config.context:
+            return ""
+        return (
+            f"the prompt is cut to the last {self.config.context:,} of its {len(prompt):,} tokens, the model's context"
+        )
+
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens)
 

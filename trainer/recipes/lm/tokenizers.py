@@ -1,13 +1,13 @@
 """Text to token ids and back: characters, bytes, or a Hugging Face tokenizer. Each has a separator token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainer import InputError
-from trainer.recipes.kit import digest, from_pretrained
+from trainer.recipes.kit import digest, enough_of, from_pretrained, ids_in_pieces, in_batches
 
 
 class Tokenizer:
@@ -21,6 +21,15 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_all(self, texts: Iterable[tuple[str, bool]], joins: bool = False) -> Iterator[tuple[np.ndarray, bool]]:
+        """Each says whether it continues the one before. If it `joins`, those get the ids that the whole text has."""
+        for batch in in_batches(texts):
+            yield from zip(self.encode([text for text, _ in batch]), [continues for _, continues in batch], strict=True)
+
+    def enough_of(self, text: str, most: int) -> str:
+        """Of a text of which only so many tokens are kept."""
+        return text
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ord("\n") if token == self.separator else token for token in ids).decode(errors="replace")
@@ -83,6 +92,14 @@ class Pretrained(Tokenizer):
         # A document that spells out a special token means the text, not the token.
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
         return [np.array(ids, self.dtype) for ids in self._tokenizer(texts, verbose=False, **options)["input_ids"]]
+
+    def encode_all(self, texts: Iterable[tuple[str, bool]], joins: bool = False) -> Iterator[tuple[np.ndarray, bool]]:
+        if joins and self._tokenizer.is_fast:
+            return ids_in_pieces(self._tokenizer, texts, split_special_tokens=True)
+        return super().encode_all(texts)
+
+    def enough_of(self, text: str, most: int) -> str:
+        return enough_of(text, self._tokenizer, most)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode([token for token in ids if token < len(self._tokenizer)]))

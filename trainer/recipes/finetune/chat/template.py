@@ -54,12 +54,50 @@ class ChatTemplate:
 
     def prompt(self, conversation: Conversation) -> str:
         self._refuse_what_it_lacks(conversation)
-        return self._render_today(conversation, prompt=True)
+        return self._rendered_already(conversation.messages) or self._render_today(conversation, prompt=True)
 
-    def turns(self, conversation: Conversation) -> Iterator[Turn]:
+    def turns(self, conversation: Conversation, adds_once: bool = True) -> Iterator[Turn]:
         """Those that are learnt. One that opens the conversation has no prompt, and is context."""
         self._refuse_what_it_lacks(conversation)
-        return self._turns(conversation)
+        if not adds_once:
+            return self._turns(conversation)
+        *before, last = messages = list(map(self._without_marks, conversation.messages)) or [QUESTION]
+        if last.is_learnt and not last.calls and (prompt := self._rendered_already(conversation.messages[:-1])):
+            return iter([Turn(len(before), prompt, last.content + self.stop_texts[0])])
+        return self._turns(replace(conversation, messages=messages))
+
+    def _rendered_already(self, messages: list[Message]) -> str | None:
+        """A lone prompt that has been through this template, as files for other trainers often have it."""
+        if (
+            len(messages) != 1
+            or not self._opening
+            or not (text := messages[0].content).rstrip().endswith(self._opening)
+        ):
+            return None
+        prompt, bos = self._render(Conversation([QUESTION]), prompt=True), self.tokenizer.bos_token or ""
+        return bos * prompt.startswith(bos) + text.removeprefix(bos).rstrip() + prompt[len(prompt.rstrip()) :]
+
+    @cached_property
+    def _opening(self) -> str:
+        """What stands between a question and its answer, if that has a special token, and so is in no plain text."""
+        try:
+            between = self._render(Conversation([replace(QUESTION, content=MARK)]), prompt=True).partition(MARK)[2]
+        except Refused:
+            return ""
+        return between.strip() if self._added_tokens(between) else ""
+
+    def _without_marks(self, message: Message) -> Message:
+        """The start and end tokens that some files write into the texts, and that the template adds itself."""
+        text = message.content.removeprefix(self.tokenizer.bos_token or "")
+        if message.role == "assistant" and text.rstrip().endswith(self.stop_texts):
+            text = min((text.rstrip().removesuffix(stop) for stop in self.stop_texts), key=len)
+        return replace(message, content=text) if text else message
+
+    @cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        """The one that ends a plain answer comes first."""
+        own = self.tokenizer.eos_token_id if self._ending.token is None else self._ending.token
+        return tuple(self.tokenizer.convert_ids_to_tokens([own, *sorted(self.stops - {own})]))
 
     def _refuse_what_it_lacks(self, conversation: Conversation) -> None:
         if lacking := sorted(filter(self.lacks, conversation.features)):
@@ -99,8 +137,7 @@ class ChatTemplate:
     def _closed(self, answer: str) -> str:
         """Without what the template writes after the turn's end token; with an end token where it writes none."""
         answer = answer.removesuffix(self._ending.trailer)
-        stops = tuple(self.tokenizer.convert_ids_to_tokens(sorted(self.stops)))
-        return answer.rstrip() if answer.rstrip().endswith(stops) else answer + self.tokenizer.eos_token
+        return answer.rstrip() if answer.rstrip().endswith(self.stop_texts) else answer + self.tokenizer.eos_token
 
     @cached_property
     def stops(self) -> frozenset[int]:

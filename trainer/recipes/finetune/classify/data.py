@@ -25,6 +25,7 @@ from trainer.recipes.kit import (
     cached_json,
     choose_column,
     columns_of,
+    enough_of,
     find_column,
     in_groups,
     label_text,
@@ -97,6 +98,8 @@ class TextEncoder:
         return ["input_ids", "attention_mask", *(["token_type_ids"] if has_types else [])]
 
     def encode(self, texts: Sequence[str], where: str) -> dict[str, Any]:
+        if self.tokenizer.truncation_side == "right":
+            texts = [enough_of(text, self.tokenizer, self.context) for text in texts]
         encoded = self.tokenizer(*texts, truncation=True, max_length=self.context, return_token_type_ids=True)
         ids = encoded["input_ids"] or [self.tokenizer.pad_token_id]
         refuse_unembedded(ids, self.tokenizer, self.vocabulary, where)

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from trainer import InputError
 from trainer.recipes.finetune import base
+from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.classify.data import TextEncoder
 from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.finetune.layers import Layers
 from trainer.recipes.kit import (
     WHERE,
     Encoded,
@@ -22,12 +24,13 @@ from trainer.recipes.kit import (
     from_pretrained,
     open_sources,
     read_recipe,
+    say,
     warn,
     write_recipe,
 )
 
 KIND = "AutoModelForSequenceClassification"
-_BATCH = 32
+_BATCH, _LEARNT = 32, ("classes", "numbered", "columns", "layers")
 
 
 class TextClassifier(nn.Module):
@@ -51,7 +54,7 @@ class TextPredictor(OnePass):
     classes: list[str]
 
     def __init__(self, config: FinetuneConfig, model: Any, tokenizer: Any, learnt: dict[str, Any]) -> None:
-        """`learnt` has the `classes`, the names of the data's `numbered` labels, and the one or two text `columns`."""
+        """`learnt` has the `classes`, the names of `numbered` labels, one or two text `columns`, and `layers`."""
         self.config, self.model, self.tokenizer, self.learnt = config, model, tokenizer, learnt
         self.classes, self.columns, self.base = learnt["classes"], learnt["columns"], base.unadapted(model)
         positions = getattr(self.base.config.get_text_config(), "max_position_embeddings", config.context)
@@ -65,9 +68,14 @@ class TextPredictor(OnePass):
     def encode(self, inputs: Sequence[Any], config: FinetuneConfig) -> Iterator[Encoded]:
         """Each input is a text, a pair of texts, a row as a dict, or a file of rows."""
         named = [pair for given in inputs for pair in self._texts_in(given, config)]
+        cut = 0
         for start in range(0, len(named), _BATCH):
             names, texts = zip(*named[start : start + _BATCH], strict=True)
-            yield list(names), self.arguments(self.encoder.padded([self.encoder.encode(t, "a text") for t in texts]))
+            examples = [self.encoder.encode(own, "a text") for own in texts]
+            cut += sum(example["is_cut"] for example in examples)
+            yield list(names), self.arguments(self.encoder.padded(examples))
+        if cut:
+            say(f"{cut:,} of {len(named):,} input(s) are cut to {self.encoder.context:,} tokens, as in training")
 
     def _texts_in(self, given: Any, config: FinetuneConfig) -> list[tuple[Any, list[str]]]:
         if isinstance(given, Path) or (isinstance(given, str) and _is_a_file_of_rows(given)):
@@ -92,7 +100,7 @@ class TextPredictor(OnePass):
         return [given] if isinstance(given, str) else given
 
     def form(self) -> Form:
-        return Form([Field(name, "text") for name in self.columns], "Classify")
+        return Form([Field(name, is_long=True) for name in self.columns], "Classify")
 
     def arguments(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return tuple(batch[name] for name in self.encoder.names)
@@ -122,7 +130,8 @@ def _is_a_file_of_rows(text: str) -> bool:
     return is_there
 
 
-def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any) -> Any:
+def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any) -> tuple[Any, set[str]]:
+    """And the names of the modules that have no pretrained weights."""
     model, report = base.load_base(
         config,
         KIND,
@@ -140,11 +149,14 @@ def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any) -> A
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     backbone = set(model.base_model.parameters())
     heads = {name.partition(".")[0] for name, parameter in model.named_parameters() if parameter not in backbone}
-    inside = {name.rpartition(".")[0] for name in new if name.partition(".")[0] not in heads}
-    model = base.adapted(model, config, heads | inside)
+    return model, heads | {name.rpartition(".")[0] for name in new if name.partition(".")[0] not in heads}
+
+
+def trainable(model: Any, new_modules: set[str], config: FinetuneConfig, layers: Layers | None, trains: bool) -> Any:
+    model = assembled(model, config, layers, new_modules, trains)
     for name, module in model.named_modules() if config.base_dtype == "bf16" else ():
-        if name.endswith("modules_to_save.default"):  # in bf16, most of its updates would round to nothing
-            module.float().register_forward_pre_hook(_in_its_own_dtype)
+        if name.endswith("modules_to_save.default"):  # its weights are in fp32
+            module.register_forward_pre_hook(_in_its_own_dtype)
     return model
 
 
@@ -158,5 +170,7 @@ def load(config: FinetuneConfig, assets: Path) -> TextPredictor:
         model = base.from_settings(assets, KIND)
     else:
         base.require_the_same_base(config)
-        model = base.assembled(config, lambda: with_a_head(config, recipe["classes"], tokenizer))
-    return TextPredictor(config, model, tokenizer, {name: recipe[name] for name in ("classes", "numbered", "columns")})
+        with base.reading(config):
+            model, new_modules = with_a_head(config, recipe["classes"], tokenizer)
+        model = trainable(model, new_modules, config, Layers.of(recipe), trains=False)
+    return TextPredictor(config, model, tokenizer, {key: recipe.get(key) for key in _LEARNT})

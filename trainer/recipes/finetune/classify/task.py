@@ -1,6 +1,5 @@
 import re
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,8 +7,9 @@ from torch import Tensor, nn
 from trainer import InputError
 from trainer.recipes.finetune import base
 from trainer.recipes.finetune.classify.data import LabelledTexts, load_texts
-from trainer.recipes.finetune.classify.predictor import TextPredictor, with_a_head
+from trainer.recipes.finetune.classify.predictor import TextPredictor, trainable, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.finetune.layers import Layers, unused_layers
 from trainer.recipes.finetune.step import hints_for
 from trainer.recipes.kit import (
     Earlier,
@@ -27,6 +27,7 @@ from trainer.recipes.kit import (
     say,
     sorted_classes,
     warn,
+    warn_of_variants,
 )
 
 _MOST_FRACTIONS = 10
@@ -41,8 +42,16 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
         classes = known
     _check(classes, first)
     tokenizer = _tokenizer(config, in_pairs=len(first.columns) == 2)
-    model = base.assembled(config, lambda: with_a_head(config, classes, tokenizer), for_training=True)
-    learnt = {"classes": classes, "numbered": first.names, "columns": first.columns}
+    with base.reading(config, for_training=True):
+        model, new_modules = with_a_head(config, classes, tokenizer)
+    layers = Layers.of(read_recipe(earlier.assets)) if earlier else Layers(unused_layers(model, tokenizer))
+    model = trainable(model, new_modules, config, layers, trains=True)
+    learnt = {
+        "classes": classes,
+        "numbered": first.names,
+        "columns": first.columns,
+        "layers": layers and asdict(layers),
+    }
     predictor = TextPredictor(config, model, tokenizer, learnt)
     say(
         f"predicting {first.label!r}, {len(classes)} classes ({listing(classes, 10)}), from "
@@ -57,8 +66,7 @@ def _check(classes: list[str], labelled: LabelledTexts) -> None:
         raise InputError(f"{labelled.source.name} has only the class {listing(classes)}. Give two or more")
     if sum(bool(re.fullmatch(r"-?\d*[.,]\d+", name)) for name in classes) > _MOST_FRACTIONS:
         raise InputError(f"{labelled.label!r} holds scores, such as {classes[-1]}. Round them to a few classes")
-    if twins := [name for name, count in Counter(map(str.casefold, classes)).items() if count > 1]:
-        warn(f"the label {twins[0]!r} comes in several letter cases, each a class. Spell them alike if they are one")
+    warn_of_variants(classes)
     if {"-1", "0", "2"} <= set(classes) and "-2" not in classes:
         warn("the label -1 is taken as a class. If it marks rows without a label, empty those cells")
 
