@@ -1,5 +1,6 @@
 """A checkpoint as a plain model folder, which needs nothing from this package."""
 
+import fnmatch
 import json
 import shutil
 from collections.abc import Iterable, Iterator
@@ -73,12 +74,8 @@ def write_model(
 ) -> None:
     with disk.new_folder(folder) as scratch:
         if assets.is_dir():
-            ours = shutil.ignore_patterns(
-                WEIGHTS, _shard("*", "*"), SHARD_INDEX, ADAPTER_WEIGHTS, SUMMARY, _EXTRA_STATE, _OTHERS
-            )
-            names = {path.name for path in assets.iterdir()}
-            for name in names - ours(assets, list(names)):
-                _copy(assets / name, scratch / name)
+            for name in assets_among({path.name for path in assets.iterdir()}):
+                copy_tree(assets / name, scratch / name)
         if not ((scratch / ADAPTER_CONFIG).exists() and write_adapter(weights, scratch)):
             _write_state(weights, scratch)
         for name, state in others:
@@ -91,12 +88,18 @@ def write_model(
         set_aside_if_touched(folder, scratch)
 
 
-def _copy(source: Path, target: Path) -> None:
+def assets_among(names: set[str]) -> set[str]:
+    """Those that `write_model` does not make itself."""
+    ours = (WEIGHTS, _shard("*", "*"), SHARD_INDEX, ADAPTER_WEIGHTS, SUMMARY, _EXTRA_STATE, _OTHERS)
+    return {name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in ours)}
+
+
+def copy_tree(source: Path, target: Path) -> None:
     """`copytree` would make the target's parents, and with them a run folder that has been moved."""
     if source.is_dir():
         target.mkdir()
         for inner in source.iterdir():
-            _copy(inner, target / inner.name)
+            copy_tree(inner, target / inner.name)
     else:
         shutil.copyfile(source, target)
 

@@ -1,9 +1,11 @@
 """recipe.json: what a recipe learnt from its data and needs again to predict."""
 
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from trainer.checkpoint.adapter import ADAPTER_CONFIG
 from trainer.checkpoint.manifest import FORMAT, RECIPE, refuse_newer
 from trainer.config import settings
 from trainer.errors import InputError
@@ -12,6 +14,8 @@ from trainer.sources.options import DataConfig, TextDataConfig
 from trainer.storage import disk
 from trainer.storage.locations import Location
 from trainer.task import Earlier
+
+_PATHS, _IN_THIS_FOLDER = ("model", "tokenizer"), "(in this folder)"
 
 
 def write_recipe(folder: Path, config: DataConfig, **learnt: Any) -> None:
@@ -26,7 +30,34 @@ def read_recipe(folder: Location) -> dict[str, Any]:
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read {folder / RECIPE}: {error}. Restore that file") from error
     refuse_newer(folder, recipe.get("format"))
-    return upgrade_recipe(recipe)
+    recipe = upgrade_recipe(recipe)
+    for name in (name for name in _PATHS if recipe["settings"].get(name) == _IN_THIS_FOLDER):
+        is_a_base = name == "model" and (folder / ADAPTER_CONFIG).exists()
+        recipe["settings"][name] = adapters_base(folder) if is_a_base else str(folder.absolute())
+        if is_a_base and not os.path.isabs(recipe["settings"][name]):  # its owner has named the base's place on the Hub
+            recipe["settings"]["revision"] = disk.read_json(folder / ADAPTER_CONFIG).get("revision")
+    return recipe
+
+
+def adapters_base(folder: Location) -> str | None:
+    name: str | None = disk.read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    return name
+
+
+def take_out_local_paths(assets: Path) -> None:
+    """An export gets published. It has all that those folders gave, but for an adapter's base, which peft names."""
+    recipe, is_an_adapter = disk.read_json(assets / RECIPE), (assets / ADAPTER_CONFIG).exists()
+    own = recipe["settings"]
+    local = [name for name in _PATHS if os.path.isabs(own.get(name) or "")]
+    own |= dict.fromkeys(local, _IN_THIS_FOLDER)
+    if not is_an_adapter and "model" in local and "revision" in own:
+        own["revision"] = None
+    if not is_an_adapter and own.get("objective") == "dpo" and (local or recipe.get("started_from")):
+        own["objective"] = "sft"  # its reference stays behind
+        del own["beta"]
+    if "started_from" in recipe:
+        recipe["started_from"] = None
+    disk.write_json(assets / RECIPE, recipe)
 
 
 def inherited(config: DataConfig, earlier: Earlier | None) -> dict[str, Any] | None:

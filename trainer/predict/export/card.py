@@ -9,12 +9,17 @@ from typing import Any
 
 from trainer import __version__
 from trainer.catalog import recipe_configs
+from trainer.checkpoint.adapter import ADAPTER_CONFIG
 from trainer.checkpoint.manifest import RECIPE
 from trainer.config import FREE, Config, flag, marked
 from trainer.credentials import hide_credentials
 from trainer.report.metrics import latest
 from trainer.storage import disk
 
+ADAPTER_IN_A_PIPELINE = (
+    "given an adapter's folder, `pipeline` takes the tokenizer and the labels from the base model. So load it as the "
+    "card shows, or export it with `--merge`"
+)
 _MADE_BY = "Trained with accelerate-trainer"
 _DATA = ("data", "data_weights", "val_data", "subset", "split", "val_split")
 _PLACES = ("data", "val_data", "model", "tokenizer", "init_from")
@@ -62,6 +67,7 @@ def write_card(folder: Path, title: str, config: Any, summary: dict[str, Any], c
         f"{_MADE_BY} {__version__} and {how}. These are the weights of step {summary['step']:,}.",
         "## Use",
         f"In this folder:\n\n{fence}python\n{usage}\n{fence}",
+        *[f"{ADAPTER_IN_A_PIPELINE.capitalize()}."] * bool(config and (folder / ADAPTER_CONFIG).exists()),
         f"The export was checked: {check}.",
         "## Data",
         _table(data) or "The run did not record its data's name.",

@@ -1,7 +1,5 @@
 """All that an export asks of a recipe. Its `export.exporter(config)` gives one of these."""
 
-import os
-import shutil
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from trainer.checkpoint.export import StateDict
+from trainer.checkpoint.export import StateDict, assets_among, copy_tree
 from trainer.checkpoint.manifest import RECIPE
 
 ONNX_FILE = "model.onnx"
@@ -43,7 +41,7 @@ class Exporter(ABC):
         """Made up, so that the data need not be at hand."""
 
     def write_assets(self, predictor: Any, stored: Path, folder: Path, format: str | None) -> None:
-        link_assets(stored, folder)
+        copy_assets(stored, folder)
 
     def weights_for(self, format: str | None, weights: StateDict) -> tuple[StateDict, str | None]:
         """And the name of their layout, if it is not the model's own. `export.own_weights` reads that back."""
@@ -67,11 +65,13 @@ class Exporter(ABC):
         """Change the traced graph in place."""
 
 
-def link_assets(assets: Path, folder: Path) -> None:
-    """As links, since the assets may be an exported model with all its weights."""
+def copy_assets(assets: Path, folder: Path) -> None:
+    """They may be an exported model, whose weights and graph are left behind."""
     if assets.is_dir():
-        earlier = shutil.ignore_patterns(f"{ONNX_FILE}*") if (assets / RECIPE).exists() else None
-        shutil.copytree(assets.resolve(), folder, dirs_exist_ok=True, copy_function=os.symlink, ignore=earlier)
+        names = {path.name for path in assets.iterdir()}
+        earlier = {name for name in names if name.startswith(ONNX_FILE) and RECIPE in names}
+        for name in assets_among(names) - earlier:
+            copy_tree(assets / name, folder / name)
 
 
 def prepend_nodes(graph: Any, nodes: list[Any]) -> None:

@@ -20,8 +20,9 @@ from trainer.lazy import deferred
 from trainer.lazy.stored import Stored
 from trainer.messages import say, warn
 from trainer.predict.export import checks, onnx_file, stock, usage
-from trainer.predict.export.card import write_card
-from trainer.predict.export.exporter import Exporter, link_assets
+from trainer.predict.export.card import ADAPTER_IN_A_PIPELINE, write_card
+from trainer.predict.export.exporter import Exporter, copy_assets
+from trainer.predict.recipe_file import adapters_base, take_out_local_paths
 from trainer.storage import disk
 from trainer.storage.locations import location
 from trainer.training.deferred_init import deferring
@@ -73,7 +74,7 @@ def write_export(
         folder.resolve().parent.mkdir(parents=True, exist_ok=True)
         with disk.new_folder(folder.resolve()) as scratch:
             if ours is None:
-                weights = _write(source, source.weights, partial(link_assets, source.assets), scratch, dtype)
+                weights = _write(source, source.weights, partial(copy_assets, source.assets), scratch, dtype)
                 check, lines = checks.same_weights(weights, scratch), usage.of_weights(scratch)
             else:
                 check, lines = _fill(source, ours, scratch, merge, format, dtype, predictor_in)
@@ -81,6 +82,13 @@ def write_export(
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror or error}. Give another folder") from error
     say(check)
+    if (folder / ADAPTER_CONFIG).exists() and source.config:
+        say(ADAPTER_IN_A_PIPELINE)
+    if (folder / ADAPTER_CONFIG).exists() and os.path.isabs(base := adapters_base(folder) or ""):
+        say(
+            f"{ADAPTER_CONFIG} holds the path {base}, by which peft finds the base model. Before you publish the "
+            "export, put the model's Hub name there, or add --merge"
+        )
     if format is None and source.formats:
         say(f"these are plain weights. For a model that runs without this package, add --format {source.formats[-1]}")
     return folder
@@ -170,6 +178,8 @@ def _write(
     weights, others = _cast(weights, dtype), [(name, _cast(state, dtype)) for name, state in source.others.items()]
     with tempfile.TemporaryDirectory() as scratch:
         write_assets(assets := Path(scratch))
+        if source.config:
+            take_out_local_paths(assets)
         if dtype and source.config and (settings := assets / "config.json").exists():
             disk.write_json(settings, disk.read_json(settings) | {"dtype": "bfloat16"})
         write_model(weights, others, assets, folder, source.summary | (facts or {}))

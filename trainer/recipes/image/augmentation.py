@@ -13,7 +13,7 @@ from PIL import Image
 
 from trainer.recipes.image.data import Centred
 from trainer.recipes.image.resident import ResidentImages, fits
-from trainer.recipes.kit import WHERE, Row, Rows, SeededTransform, WholeBatches, open_image
+from trainer.recipes.kit import WHERE, Levels, Row, Rows, SeededTransform, WholeBatches, open_image
 
 _GENTLE_EPOCHS = 6
 
@@ -36,8 +36,8 @@ class _Shifts:
 class CropAndFlip(SeededTransform):
     """Shifts by up to a sixteenth of the side."""
 
-    def __init__(self, size: int, flip: bool) -> None:
-        self._centred, self._flip, self._shifts = Centred(size), flip, _Shifts(size, max(1, size // 16))
+    def __init__(self, size: int, flip: bool, levels: Levels = None) -> None:
+        self._centred, self._flip, self._shifts = Centred(size, levels=levels), flip, _Shifts(size, max(1, size // 16))
 
     def __call__(self, row: Row, seed: int = 0, epoch: int = 0) -> Row:
         pixels = self._centred(row)["image"]
@@ -52,8 +52,8 @@ class CropAndFlip(SeededTransform):
 class CropAndFlipByEpoch(CropAndFlip):
     """Shifts half as far while the images are still new, and shows each one's two sides in turn (Jordan, 2024)."""
 
-    def __init__(self, size: int, flip: bool) -> None:
-        super().__init__(size, flip)
+    def __init__(self, size: int, flip: bool, levels: Levels = None) -> None:
+        super().__init__(size, flip, levels)
         self._small_shifts = _Shifts(size, max(1, size // 32))
 
     def _draw(self, pixels: np.ndarray, seed: int, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:
@@ -77,9 +77,10 @@ class CropAndFlipByEpoch(CropAndFlip):
 class RandomResizedCrop(SeededTransform):
     size: int
     flip: bool
+    levels: Levels = None
 
     def __call__(self, row: Row, seed: int = 0, epoch: int = 0) -> Row:
-        draw, image = random.Random(seed), open_image(row["image"], row[WHERE], 2 * self.size)
+        draw, image = random.Random(seed), open_image(row["image"], row[WHERE], 2 * self.size, self.levels)
         area, aspect = image.width * image.height * draw.uniform(0.5, 1), math.exp(draw.uniform(-0.29, 0.29))
         width, height = min(image.width, math.sqrt(area * aspect)), min(image.height, math.sqrt(area / aspect))
         left, top = draw.random() * (image.width - width), draw.random() * (image.height - height)

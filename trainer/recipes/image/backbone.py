@@ -1,14 +1,17 @@
 """A pretrained `transformers` image model with a new head, and the input that it expects."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
 
 from trainer import InputError
 from trainer.recipes.image.config import ImageConfig
-from trainer.recipes.image.positions import resize_positions_deterministically
+from trainer.recipes.image.data import Centred
+from trainer.recipes.image.positions import for_size, resize_positions_deterministically
 from trainer.recipes.kit import Norm, from_pretrained, transformers
 
 _HEAD_RATE = 10.0
@@ -33,7 +36,23 @@ def expected_input(processor: Any) -> dict[str, Any]:
     }
 
 
-def for_classes(config: ImageConfig, classes: list[str]) -> nn.Module:
+def save_processor(centred: Centred, expected: dict[str, Any], folder: Path) -> None:
+    """One that does what evaluation does. The model's own may squash images, and knows nothing of --size."""
+    settings = {
+        "image_processor_type": "BitImageProcessor",  # resize, crop and normalise, with nothing particular to BiT
+        "size": {"shortest_edge": centred.larger},
+        "resample": int(Image.Resampling.BICUBIC),
+        "crop_size": {"height": centred.size, "width": centred.size},
+        "rescale_factor": 1 / 255,
+        "image_mean": [value / 255 for value in expected["mean"]],
+        "image_std": [value / 255 for value in expected["std"]],
+    }
+    steps = dict.fromkeys(("do_convert_rgb", "do_resize", "do_center_crop", "do_rescale", "do_normalize"), True)
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings | steps, indent=1) + "\n")
+
+
+def for_classes(config: ImageConfig, classes: list[str], as_stock: bool) -> nn.Module:
+    """`as_stock`: it takes images of --size with no further argument."""
     model = from_pretrained(
         "AutoModelForImageClassification",
         config.model or "",
@@ -43,6 +62,7 @@ def for_classes(config: ImageConfig, classes: list[str]) -> nn.Module:
         ignore_mismatched_sizes=True,
         dtype="float32",
     )
+    model = for_size(model, config.size or 0) if as_stock else model
     backbone = set(model.base_model.modules())
     heads = [m for m in model.modules() if m not in backbone and getattr(m, "out_features", None) == len(classes)]
     if not heads:

@@ -16,9 +16,11 @@ from PIL import Image, ImageOps
 from trainer import InputError
 from trainer.recipes.image.config import ImageConfig
 from trainer.recipes.kit import (
+    SURVEYED_IMAGES,
     WHERE,
     BadRecord,
     File,
+    Levels,
     Numbering,
     Prepared,
     PreparedRows,
@@ -35,6 +37,7 @@ from trainer.recipes.kit import (
     image_reference,
     in_groups,
     label_text,
+    levels_of,
     open_image,
     open_sources,
     prepared,
@@ -43,6 +46,10 @@ from trainer.recipes.kit import (
 )
 
 LARGEST_DEFAULT_SIZE = 64
+# A JPEG that is decoded at this many times the final size gives the pixels of a whole one, but for rounding.
+_UNSEEN_DRAFT = 4
+# Scaling all of a longer strip, to keep its middle, could take gigabytes.
+_LONGEST_STRIP = 50
 
 
 class Labelled:
@@ -51,12 +58,17 @@ class Labelled:
     def __init__(self, source: Source, config: ImageConfig, fallback_names: Sequence[str] = ()) -> None:
         self.source, row = source, source.first_row
         binary = [name for name in columns_of(row) if isinstance(row[name], bytes | dict)]
-        self._image = choose_column(row, config.image_column, ("image", "img"), "--image-column", binary)
+        self._image = choose_column(row, config.image_column, ("image", "img", "file_name"), "--image-column", binary)
         usual = ("label", "labels", "fine_label", "cls", "class", "target")
-        self._label = choose_column(row, config.label, usual, "--label", source.class_names)
+        try:
+            self._label = choose_column(row, config.label, usual, "--label", source.class_names)
+        except InputError as error:
+            if source.metadata:
+                error.args = (f"{error}. For classes by folder, give --data as a quoted glob of the images alone",)
+            raise
         self.names = [label_text(name) for name in source.class_names.get(self._label, fallback_names)]
         self._listed: list[File] | None = None
-        if not (config.streaming or source.folder_labels) and isinstance(self._reference(row), File):
+        if not (config.streaming or source.is_of_images) and isinstance(self._reference(row), File):
             # The rows only name their images, so those files are part of the data.
             named = (listed["image"] for listed in self._every_row())
             self._listed = [file for file in named if isinstance(file, File) and os.path.isfile(file.location)]
@@ -76,14 +88,14 @@ class Labelled:
     def _every_row(self) -> Iterator[Row]:
         return self.source.tally(quiet=True).converted(self.row, self.source.rows())
 
-    def row(self, row: Row, size: int | None = None) -> Row:
+    def row(self, row: Row, size: int | None = None, levels: Levels = None) -> Row:
         """With a size, the image is decoded now."""
         label = cell(row, self._label)
         if label in (None, "", -1) or isinstance(label, list | dict):
             raise BadRecord(f"{row[WHERE]}: its {self._label!r} is {label!r}, which is not one class")
         label = self.names[label] if type(label) is int and 0 <= label < len(self.names) else label_text(label)
         image = self._reference(row)
-        pixels = square(open_image(image, row[WHERE], size), size) if size else image
+        pixels = square(open_image(image, row[WHERE], size, levels), size) if size else image
         return {"image": pixels, "label": label, WHERE: row[WHERE]}
 
     def classes(self) -> list[str]:
@@ -96,12 +108,19 @@ class Labelled:
 
         return list(cached_json("classes", self.key, scan))
 
-    def survey(self) -> tuple[int, bool]:
+    def levels(self, is_streamed: bool) -> Levels:
+        def scan() -> Levels:
+            rows = itertools.islice(self._every_row(), SURVEYED_IMAGES if is_streamed else None)
+            return levels_of(row["image"] for row in rows)
+
+        return scan() if is_streamed else cached_json("levels", self.key, scan)
+
+    def survey(self, levels: Levels) -> tuple[int, bool]:
         """A size that suits the first images, and whether they are all grey."""
         sides, grey = [], True
         for row in itertools.islice(self._every_row(), 32):
             try:
-                image = open_image(row["image"], row[WHERE], 2 * LARGEST_DEFAULT_SIZE)
+                image = open_image(row["image"], row[WHERE], 2 * LARGEST_DEFAULT_SIZE, levels)
             except BadRecord:
                 continue  # it is named when its turn comes
             sides.append(min(image.size))
@@ -130,12 +149,13 @@ class Numbered:
     labelled: Labelled
     numbering: Numbering
     size: int | None = None
+    levels: Levels = None
 
     def __call__(self, rows: Iterable[Row], tally: Tally) -> list[Row]:
         return list(self.rows(rows, tally))
 
     def rows(self, rows: Iterable[Row], tally: Tally) -> Iterator[Row]:
-        for row in tally.converted(partial(self.labelled.row, size=self.size), rows):
+        for row in tally.converted(partial(self.labelled.row, size=self.size, levels=self.levels), rows):
             yield row | {"label": self.numbering(row["label"], row[WHERE])}
 
 
@@ -178,7 +198,7 @@ class StoredImages(PreparedRows):
         return self._labels.tolist()
 
 
-def load_images(labelled: Labelled, classes: list[str], config: ImageConfig) -> Any:
+def load_images(labelled: Labelled, classes: list[str], config: ImageConfig, levels: Levels) -> Any:
     source, numbering = labelled.source, Numbering(classes)
     if config.streaming:
         return source.stream(Numbered(labelled, numbering))
@@ -186,10 +206,10 @@ def load_images(labelled: Labelled, classes: list[str], config: ImageConfig) -> 
     size = None if config.model else config.size
 
     def batches(tally: Tally) -> Iterator[dict[str, Any]]:
-        rows = map(StoredImages.stored, Numbered(labelled, numbering, size).rows(source.rows(tally), tally))
+        rows = map(StoredImages.stored, Numbered(labelled, numbering, size, levels).rows(source.rows(tally), tally))
         return ({name: [row[name] for row in group] for name in group[0]} for group in in_groups(rows))
 
-    made = prepared("images", [labelled.key, classes, size], StoredImages.SCHEMA, batches, config.skip_bad_rows)
+    made = prepared("images", [labelled.key, classes, size, levels], StoredImages.SCHEMA, batches, config.skip_bad_rows)
     if not len(made.dataset):
         raise InputError(f"{source.name} has no image that can be read")
     images = StoredImages(made, size)
@@ -203,10 +223,23 @@ class Centred(SeededTransform):
 
     size: int
     kept: float = 1.0
+    levels: Levels = None
+    as_stock: bool = False
+    """It rounds the sides to whole pixels before it crops, as the processors of `transformers` do."""
+
+    @property
+    def larger(self) -> int:
+        return round(self.size / self.kept)
 
     def __call__(self, row: Row, seed: int = 0, epoch: int = 0) -> Row:
         if isinstance(pixels := row["image"], np.ndarray):
             return {"image": pixels, "label": row["label"]}
-        larger = round(self.size / self.kept)
-        margin, pixels = (larger - self.size) // 2, square(open_image(pixels, row[WHERE], larger), larger)
-        return {"image": pixels[margin : margin + self.size, margin : margin + self.size], "label": row["label"]}
+        size, larger = self.size, self.larger
+        image = open_image(pixels, row[WHERE], larger * (_UNSEEN_DRAFT if self.as_stock else 1), self.levels)
+        if self.as_stock and max(image.size) < _LONGEST_STRIP * min(image.size):
+            width, height = (int(larger * side / min(image.size)) for side in image.size)
+            pixels = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+        else:
+            pixels = square(image, larger)
+        top, left = ((side - size) // 2 for side in pixels.shape[:2])
+        return {"image": pixels[top : top + size, left : left + size], "label": row["label"]}

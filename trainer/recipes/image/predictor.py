@@ -32,12 +32,12 @@ class PixelClassifier(nn.Module):
 
     statistics: Tensor
 
-    def __init__(self, model: nn.Module, mean: list[float], std: list[float]) -> None:
+    def __init__(self, model: nn.Module, mean: list[float], std: list[float], as_stock: bool) -> None:
         super().__init__()
         self.model = model
         self.register_buffer("statistics", torch.tensor([mean, std]))
         takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if takes_any_size else {}
+        self.options = {"interpolate_pos_encoding": True} if takes_any_size and not as_stock else {}
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.through(self.model, pixels)
@@ -57,12 +57,13 @@ class ImagePredictor(OnePass):
     classes: list[str]
     takes_images = True
 
-    def __init__(self, config: ImageConfig, model: Any, learnt: dict[str, Any], processor: Any = None) -> None:
+    def __init__(self, config: ImageConfig, model: Any, learnt: dict[str, Any]) -> None:
         """`learnt` has the `classes`, the names of the data's `numbered` labels, and the `input` to give the model."""
-        self.config, self.model, self.learnt, self._processor = config, model, learnt, processor
+        self.config, self.model, self.learnt = config, model, learnt
         self.classes, expected = learnt["classes"], learnt["input"]
-        self.module = PixelClassifier(model, expected["mean"], expected["std"])
-        self.centred = Centred(expected["size"], expected["kept"])
+        self.levels, as_stock = expected.get("levels"), expected.get("as_stock", False)
+        self.module = PixelClassifier(model, expected["mean"], expected["std"], as_stock)
+        self.centred = Centred(expected["size"], expected["kept"], self.levels, as_stock)
 
     def encode(self, inputs: Sequence[Any], config: ImageConfig) -> Iterator[Encoded]:
         images = [image for given in inputs for image in _images_in(given)]
@@ -84,9 +85,9 @@ class ImagePredictor(OnePass):
 
     def save(self, folder: Path) -> None:
         write_recipe(folder, self.config, **self.learnt)
-        if self._processor:
+        if self.config.model:
             self.model.config.save_pretrained(folder)  # type: ignore[union-attr,operator]
-            self._processor.save_pretrained(folder)
+            backbone.save_processor(self.centred, self.learnt["input"], folder)
 
 
 def load(config: ImageConfig, assets: Path) -> ImagePredictor:

@@ -16,15 +16,18 @@ from trainer.recipes.image.resnet import ResNet
 from trainer.recipes.kit import (
     Earlier,
     Hints,
+    Levels,
     RecipeTask,
     Schedule,
     classification_sums,
     counting_flops,
+    current_rules,
     evaluation_mode,
     inherited,
     listing,
     read_recipe,
     say,
+    warn_of_variants,
 )
 
 # BatchNorm follows the small net's first layer, so the data's own statistics would change nothing.
@@ -34,16 +37,23 @@ _PLAIN_INPUT: dict[str, Any] = {"kept": 1.0, "mean": [127.5] * 3, "std": [64.0] 
 def build(config: ImageConfig, earlier: Earlier | None = None) -> RecipeTask:
     train, val = open_labelled(config)
     known = (inherited(config, earlier) or {}).get("classes")
-    classes, (own_size, grey) = _classes(train, known), train.survey()
+    theirs = read_recipe(earlier.assets)["input"] if earlier else {}
+    levels = theirs.get("levels") if earlier and earlier.is_resumed else theirs.get("levels") or _levels(train, config)
+    classes, (own_size, grey) = _classes(train, known), train.survey(levels)
     processor = backbone.load_processor(config.model) if config.model else None
     expected = backbone.expected_input(processor) if processor else _PLAIN_INPUT | {"size": own_size}
     usual_size, flip = expected["size"], config.flip == "yes" or (config.flip == "auto" and not grey)
     if earlier and earlier.is_resumed:
-        expected = read_recipe(earlier.assets)["input"]
+        expected = theirs
     else:
         expected = expected | {"mirrored": flip and not processor}  # `transformers` could not do it after an export
+        expected |= {"levels": levels, "as_stock": bool(processor) and (not earlier or theirs.get("as_stock", False))}
     config = replace(config, size=config.size or usual_size)
-    model = backbone.for_classes(config, classes) if processor else small_net(config, classes, expected)
+    model = (
+        backbone.for_classes(config, classes, bool(expected.get("as_stock")))
+        if processor
+        else small_net(config, classes, expected)
+    )
     usual_lr = backbone.default_lr(model, config.freeze_backbone) if processor else 8e-3
     config = _with_usual_optimizer(replace(config, lr=config.lr or usual_lr))
     if isinstance(model, ResNet) and config.optimizer == "fast-muon":
@@ -51,12 +61,12 @@ def build(config: ImageConfig, earlier: Earlier | None = None) -> RecipeTask:
     say(f"{len(classes)} classes ({listing(classes, 10)}) at {config.size} pixels, {'' if flip else 'not '}mirrored")
 
     learnt = {"classes": classes, "numbered": train.names, "input": expected | {"size": config.size}}
-    predictor = ImagePredictor(config, model, learnt, processor)
+    predictor = ImagePredictor(config, model, learnt)
     by_epoch = expected.get("augments_by_epoch", True) and not config.streaming
     small_changes = CropAndFlipByEpoch if by_epoch else CropAndFlip
     return replace(
         task_for(predictor, config, (train, val)),
-        transform=(RandomResizedCrop if config.model else small_changes)(predictor.centred.size, flip),
+        transform=(RandomResizedCrop if config.model else small_changes)(predictor.centred.size, flip, levels),
         flops=_flops(predictor),
         hints=Hints(suits_compiling=True, uses_every_parameter=not config.model, new_head=known not in (None, classes)),
     )
@@ -74,8 +84,8 @@ def task_for(
     return RecipeTask(
         config=config,
         model=predictor.model,
-        train_data=load_images(train, predictor.classes, config),
-        val_data=load_images(val, predictor.classes, config) if val else "holdout",
+        train_data=load_images(train, predictor.classes, config, predictor.levels),
+        val_data=load_images(val, predictor.classes, config, predictor.levels) if val else "holdout",
         loss=loss,
         val_transform=predictor.centred,
         label="label",
@@ -83,6 +93,12 @@ def task_for(
         show=lambda example: f"class {predictor.classes[example['label']]}",
         assets=predictor.save,
     )
+
+
+def _levels(train: Labelled, config: ImageConfig) -> Levels:
+    if levels := current_rules().matches_libraries and train.levels(config.streaming):
+        say(f"images of more than 8 bits are scaled so that {levels[0]:g} is black and {levels[1]:g} is white")
+    return levels or None
 
 
 def _with_usual_optimizer(config: ImageConfig) -> ImageConfig:
@@ -103,6 +119,7 @@ def _classes(train: Labelled, known: list[str] | None) -> list[str]:
         return known
     if len(classes) < 2:
         raise InputError(f"{train.source.name} has only the class {listing(classes)}. Give two or more")
+    warn_of_variants(classes)
     return classes
 
 
