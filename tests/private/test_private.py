@@ -1,6 +1,7 @@
 """Each use of another library's private names still does what it is there for. Run these first after an upgrade."""
 
 import sys
+from datetime import timedelta
 from importlib.util import find_spec
 
 import datasets
@@ -246,3 +247,10 @@ print(output.item(), *seen)
     env = {"DS_ACCELERATOR": "cpu", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
     assert "6.0 partition backward" in run(sys.executable, "-c", program, env=env)
+
+
+def test_a_new_group_takes_the_timeout():
+    from torch.distributed.distributed_c10d import _get_default_timeout
+
+    with distributed.new_groups_wait(day := timedelta(days=1)):
+        assert _get_default_timeout("nccl") == _get_default_timeout("gloo") == day

@@ -58,6 +58,7 @@ def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -
         say(page)
         raise SystemExit(0)
     _refuse_launcher_flags(words, names)
+    words = words if "local_rank" in names else without_local_rank(words)
     words = _with_sources_joined(words) if "data_weights" in names else words
     layered = _from_file(words, names)
     init_from, given_out, url = (_place_given(key, words, layered) for key in ("init_from", "out", "checkpoints"))
@@ -89,6 +90,11 @@ def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -
         raise InputError("--check, --profile and --replay each run alone. Give one of them")
     config.validate()
     return config, mode
+
+
+def without_local_rank(words: list[str]) -> list[str]:
+    """DeepSpeed's launcher puts it before all other words, and also sets LOCAL_RANK."""
+    return [word for word in words if not re.fullmatch(r"--local[-_]rank=\d+", word)]
 
 
 def _field_names(kind: type[Config]) -> list[str]:
@@ -133,6 +139,11 @@ def _with_sources_joined(words: list[str]) -> list[str]:
 
 def _refuse_launcher_flags(words: list[str], names: list[str]) -> None:
     for name in map(_name_of, words):
+        if name in ("deepspeed", "deepspeed_config") and name not in names:
+            raise InputError(
+                f"--{name} is not how DeepSpeed's file is given here. Launch with `accelerate launch --use_deepspeed "
+                "--deepspeed_config_file FILE SCRIPT ...`"
+            )
         if name in _LAUNCHER_FLAGS and name not in names:
             ours = f", or use the trainer's own {flag(_OUR_WORD[name])}" if name in _OUR_WORD else ""
             needed = "--multi_gpu " if name == "num_processes" else ""  # without it, a CPU launch starts one process

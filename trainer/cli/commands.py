@@ -10,7 +10,7 @@ from tyro.conf import Positional
 
 from trainer import __version__
 from trainer.catalog import recipe_configs, recipe_part
-from trainer.cli.arguments import parse
+from trainer.cli.arguments import parse, without_local_rank
 from trainer.cli.early_stop import answering_stops
 from trainer.cli.script import exit_after, run
 from trainer.errors import InputError, require, suggestion
@@ -23,7 +23,7 @@ Json = Annotated[bool, tyro.conf.arg(name="json")]
 @answering_stops()
 def train_recipe(words: list[str], program: str = "trainer train") -> None:
     """Train a recipe, or resume it."""
-    configs = recipe_configs()
+    configs, words = recipe_configs(), without_local_rank(words)
     if (name := _chosen(words, {name: kind.__doc__ for name, kind in configs.items()}, program, "RECIPE")) is not None:
         config, mode = parse(configs[name], words[1:], f"{program} {name}")
         run(recipe_part(name, "task").build, config, mode)
@@ -216,4 +216,4 @@ def _dispatch(words: list[str]) -> None:
 
 
 def command_line() -> NoReturn:
-    exit_after(lambda: _dispatch(sys.argv[1:]))
+    exit_after(lambda: _dispatch(without_local_rank(sys.argv[1:])))

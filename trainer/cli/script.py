@@ -14,6 +14,7 @@ from trainer.config import Config
 from trainer.errors import Stopped, TrainerError
 from trainer.messages import flush_or_drop, output_may_be_lost, require_written_output, say, write_line
 from trainer.process.host import owning_the_process
+from trainer.process.other_launchers import missing_variables
 from trainer.task import Build, Loop
 
 
@@ -56,6 +57,8 @@ def exit_after(work: Callable[[], object]) -> NoReturn:
     """Take the process over. Exit 0 finished, 2 bad input, 75 stopped, 130 interrupted, 1 anything else."""
     rank = os.environ.get("RANK", "0")
     try:
+        os.environ.update(missing_variables())
+        rank = os.environ.get("RANK", "0")
         try:
             with owning_the_process():
                 work()

@@ -19,6 +19,20 @@ ONE_OPTIMIZER = (
     "gradient. Use one optimizer with several groups, or accelerate_configs/fsdp.yaml"
 )
 
+_UNSUPPORTED = {
+    "tensor_parallel.autotp_size": "tensor parallelism",
+    "expert_parallel.enabled": "expert parallelism",
+    "sequence_parallel_size": "sequence parallelism",
+    "pipeline.stages": "pipeline parallelism",
+    "hybrid_engine.enabled": "an engine that also generates",
+    "compile.deepcompile": "a compiler other than that of --compile",
+    **dict.fromkeys(("amp.enabled", "torch_autocast.enabled"), "a mixed precision other than that of --precision"),
+    **dict.fromkeys(("data_efficiency.enabled", "curriculum_learning.enabled"), "another order of the data"),
+    "progressive_layer_drop.enabled": "dropped layers",
+    "zero_optimization.zero_quantized_weights": "weights that are rounded on their way",
+    "zero_optimization.zero_quantized_gradients": "gradients that are rounded on their way",
+}
+
 
 def file_settings() -> dict[str, Any]:
     """The launcher's deepspeed_config_file, if it has one."""
@@ -47,6 +61,7 @@ def make_plugin(config: Config, accumulation: int, precision: str) -> DeepSpeedP
     quiet_logger("DeepSpeed")
     if env_flag("ACCELERATE_DEEPSPEED_ZERO3_INIT"):
         say("zero3_init_flag is not used: with trainer.deferred_init no process holds the whole model")
+    _refuse_what_changes_the_run(file_settings())
     plugin = DeepSpeedPlugin(zero3_init_flag=False)
     settings = plugin.deepspeed_config
     for section in ("optimizer", "scheduler"):
@@ -91,6 +106,14 @@ def make_plugin(config: Config, accumulation: int, precision: str) -> DeepSpeedP
     if zero.get("stage3_prefetch_bucket_size") == "auto":
         del zero["stage3_prefetch_bucket_size"]
     return plugin
+
+
+def _refuse_what_changes_the_run(settings: dict[str, Any]) -> None:
+    for path, what in _UNSUPPORTED.items():
+        section, _, key = path.rpartition(".")
+        value = (settings.get(section) or {} if section else settings).get(key)
+        if value is True or (type(value) is int and value > 1):
+            raise InputError(f"the DeepSpeed file's {path} asks for {what}, which is not supported. Take it out")
 
 
 def zero_offloads(zero: dict[str, Any], what: str) -> bool:

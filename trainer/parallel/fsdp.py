@@ -29,6 +29,7 @@ from trainer.process.launcher import asked_strategy, env_flag
 from trainer.scoped import replaced
 
 # With fewer parameters than this, gathering them all at once costs no memory to speak of.
+_BY_BLOCKS = "TRANSFORMER_BASED_WRAP"
 _WORTH_SEVERAL_UNITS = 10_000_000
 # Of the free memory, the most that a model's whole weights may take during an evaluation.
 _GATHERED_SHARE = 1 / 3
@@ -57,10 +58,14 @@ def make_plugin(on_cpu: bool) -> FullyShardedDataParallelPlugin:
         say("fsdp_cpu_ram_efficient_loading is not used: with trainer.deferred_init each process loads its shard alone")
         # Or transformers would leave the weights of every process but the first empty.
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+    if (policy := os.environ.get("FSDP_AUTO_WRAP_POLICY", _BY_BLOCKS)) == "SIZE_BASED_WRAP":
+        # Accelerate would also make a unit of each large ModuleList, which FSDP refuses.
+        say("SIZE_BASED_WRAP is not used: the model's repeated blocks are the units")
+        policy = _BY_BLOCKS
     return FullyShardedDataParallelPlugin(
         fsdp_version=2,
         reshard_after_forward=os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true") not in ("false", "shard_grad_op"),
-        auto_wrap_policy=os.environ.get("FSDP_AUTO_WRAP_POLICY", "TRANSFORMER_BASED_WRAP"),
+        auto_wrap_policy=policy,
         cpu_ram_efficient_loading=False,
         cpu_offload=CPUOffloadPolicy(pin_memory=not on_cpu) if offloads() else False,
         # Accelerate's own recomputation draws new dropout masks, which makes the gradient wrong. Ours is used.
@@ -242,9 +247,11 @@ def _assignable_shards() -> Iterator[None]:
 
 
 def _shares_its_embedding_widely(model: Any) -> bool:
-    """With more than its head, as T5 does with its encoder and decoder."""
+    """With more than its head, as T5 does with its encoder and decoder; or from inside a wrapper of peft's."""
     ends = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
     weight = getattr(ends[0], "weight", None)
+    if weight is not None and not isinstance(weight, nn.Parameter):
+        return True
     others = (module for module in model.modules() if module not in ends)
     return any(parameter is weight for module in others for parameter in module.parameters(recurse=False))
 

@@ -27,16 +27,26 @@ from trainer.parallel.accelerator import TrainerAccelerator
 from trainer.parallel.mesh import asked_parallelism
 from trainer.parallel.models import strategy_of
 from trainer.parallel.process_settings import ProcessSettings
-from trainer.parallel.rendezvous import join_process_group
+from trainer.parallel.rendezvous import collective_timeout, join_process_group
 from trainer.private.zero import leave_out_shared_memory_kernel
 from trainer.process.launcher import Launch, asked_strategy, env_flag, is_orphan, number, read_launch
+from trainer.process.other_launchers import missing_variables
 from trainer.process.progress import waiting_for
 from trainer.process.signals import Interrupted
 from trainer.process.watchdog import Watchdog, WatchedWork
+from trainer.scoped import environment
 
 
 def new_accelerator(config: Config, stored_precision: Callable[[], str | None]) -> TrainerAccelerator:
     config.validate()
+    settings = ProcessSettings(variables := missing_variables(), collective_timeout(config))
+    with environment(variables):
+        return _new_accelerator(config, stored_precision, settings)
+
+
+def _new_accelerator(
+    config: Config, stored_precision: Callable[[], str | None], settings: ProcessSettings
+) -> TrainerAccelerator:
     if is_orphan():
         raise TrainerError("the launcher died during start-up")
     launch, strategy = read_launch(), asked_strategy()
@@ -55,7 +65,7 @@ def new_accelerator(config: Config, stored_precision: Callable[[], str | None]) 
     if strategy != "single":
         try:
             with Watchdog(config, WatchedWork()), waiting_for("the job's other processes to start"):
-                join_process_group(on_cpu, with_host_tensors=fsdp.offloads())
+                join_process_group(on_cpu, fsdp.offloads(), collective_timeout(config))
         except Interrupted as interruption:
             raise interruption.reason from None
         atexit.unregister(_leave_process_group)
@@ -70,7 +80,7 @@ def new_accelerator(config: Config, stored_precision: Callable[[], str | None]) 
         # FSDP would hold whole gradients between micro-batches, which is what it is there to avoid.
         "gradient_accumulation_plugin": GradientAccumulationPlugin(accumulation, sync_each_batch=strategy == "FSDP"),
     }
-    with (settings := ProcessSettings()).recording():
+    with settings.recording():
         if strategy == "FSDP":
             options["fsdp_plugin"] = fsdp.make_plugin(on_cpu)
         if on_cpu:
@@ -125,6 +135,11 @@ def abandon_process_group() -> None:
 
 def _require_a_gpu_each(device: torch.device, launch: Launch) -> None:
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "mps" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError(
+            "Apple's GPU cannot be shared by several processes. Put ACCELERATE_USE_CPU=true before the command to "
+            f"rehearse on the CPU, or train in one process, with the same global batch:\n  python {launch.script}"
+        )
     if device.type == "cuda" and processes > (gpus := torch.cuda.device_count()):
         raise InputError(
             f"{processes} processes were started on a machine with {gpus} GPU(s), and NCCL needs a GPU for each. "
@@ -139,6 +154,8 @@ def _accumulation(config: Config, launch: Launch) -> int:
             "Megatron-LM, with its tensor and pipeline parallelism, is not supported. Launch with a file from "
             "accelerate_configs/"
         )
+    if (kind := os.environ.get("ACCELERATE_SAGEMAKER_DISTRIBUTED_TYPE", "NO")) != "NO":
+        raise InputError(f"SageMaker's distributed_type {kind} is not supported. Start its job with torchrun")
     processes = int(os.environ.get("WORLD_SIZE", 1))
     if launch.processes not in (None, processes) and asked_strategy() == "single":
         raise InputError(

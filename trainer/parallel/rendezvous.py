@@ -11,6 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from trainer.config import Config, seconds
 from trainer.errors import InputError
 from trainer.messages import warn
 from trainer.process.launcher import asked_strategy, env_flag, is_elastic
@@ -19,7 +20,13 @@ from trainer.process.progress import waiting_for
 _PATIENCE = timedelta(days=7)  # it is the watchdog that gives up, and says why
 
 
-def join_process_group(on_cpu: bool, with_host_tensors: bool) -> None:
+def collective_timeout(config: Config) -> timedelta:
+    """NCCL spins while it waits, so it keeps a limit. That comes well after the watchdog's, which names the cause."""
+    stall = seconds(config.stall_timeout or 0, "stall_timeout")
+    return min(_PATIENCE, timedelta(seconds=2 * stall + 120)) if 0 < stall < _PATIENCE.total_seconds() else _PATIENCE
+
+
+def join_process_group(on_cpu: bool, with_host_tensors: bool, timeout: timedelta) -> None:
     """`with_host_tensors`: offloaded gradients are exchanged too, for their norm."""
     if dist.is_initialized():
         return
@@ -36,7 +43,7 @@ def join_process_group(on_cpu: bool, with_host_tensors: bool) -> None:
     backend = dist.get_default_backend_for_device(device)
     if with_host_tensors and backend in ("nccl", "xccl"):
         backend = f"cpu:gloo,{device.type}:{backend}"
-    timeout = _PATIENCE if backend == "gloo" else None  # NCCL spins while it waits, so it keeps a limit of its own
+    timeout = _PATIENCE if backend == "gloo" else timeout
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
+
+from trainer.scoped import setting
 
 
 def settle_buckets(ddp: DistributedDataParallel) -> None:
@@ -24,6 +28,13 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     """DDP averages only the parameters that were trainable when it was made, and has no call to add others."""
     ddp._remove_autograd_hooks()
     ddp.__setstate__(ddp.__getstate__())
+
+
+@contextmanager
+def new_groups_wait(timeout: timedelta) -> Iterator[None]:
+    """HSDP and DeepSpeed make groups without naming a timeout, and a group does not inherit its parent's."""
+    with setting(c10d, "default_pg_timeout", timeout), setting(c10d, "default_pg_nccl_timeout", timeout):
+        yield
 
 
 def local_shard(sharded: Any) -> Tensor:

@@ -16,6 +16,8 @@ from typing import Any
 import psutil
 
 from trainer.credentials import command_without_credentials
+from trainer.errors import InputError
+from trainer.process.other_launchers import MPI_VARIABLES
 
 _LAUNCHERS = {
     "accelerate": "accelerate",
@@ -83,7 +85,7 @@ def leave_the_others() -> None:
     """From here on this process runs as if it had been launched alone."""
     global _alone
     _alone = True
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", *MPI_VARIABLES):
         os.environ.pop(name, None)
     for name in (
         "USE_FSDP",
@@ -107,6 +109,10 @@ def read_launch() -> Launch:
     given = _accelerate_settings(words) if kind == "accelerate" else {}
     if given and precision == "no" and not given.get("mixed_precision"):  # it passes that on when nothing was named
         precision = None
+    if given.get("tpu") or given.get("distributed_type") == "XLA":
+        raise InputError(
+            "distributed_type XLA, for TPUs, is not supported. Launch with a file from accelerate_configs/"
+        )
     try:
         threads_chosen = "OMP_NUM_THREADS" in process.environ()
     except psutil.Error:
