@@ -183,3 +183,31 @@ def test_a_tracker_that_is_down_costs_no_step_and_catches_up(tmp_path, monkeypat
     train(store)
     assert tracked() == ("FINISHED", list(range(1, 21)))
     mlflow.set_tracking_uri(None)
+
+
+@pytest.mark.slow
+def test_mlflow_gets_the_curve_that_the_run_kept_under_names_that_it_takes(tmp_path, monkeypatch):
+    import mlflow
+
+    def build(config):
+        task = toy.build(config)
+        return replace(task, loss=lambda model, batch: task.loss(model, batch) | {"acc@5": 1.0, "a(b)": 2, "a[b]": 3})
+
+    def tracked(tag):
+        run_id = json.loads((config.out / "trackers.json").read_text())["mlflow"]
+        return run_id, [point.value for point in mlflow.MlflowClient().get_metric_history(run_id, tag)]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/mlflow.db")
+    config = ToyConfig(out=tmp_path / "run", steps=12, trackers=("mlflow",), background_save=False, allow_change=True)
+    with pytest.raises(ValueError, match="planted"):
+        toy.train(replace(config, fault="raise@8"), build)
+    abandoned = tracked("train/lr")[0]
+    toy.train(config := replace(config, lr=config.lr / 10), build)
+    kept, rates = tracked("train/lr")
+    assert rates == curve(config.out, "train/lr") and mlflow.get_run(abandoned).info.status == "KILLED"
+    toy.train(replace(config, steps=14), build)  # nothing is abandoned by that
+    assert tracked("train/acc_at_5") == (kept, curve(config.out, "train/acc@5"))
+    assert sum(name.startswith("train/a_b_") for name in mlflow.get_run(kept).data.metrics) == 2
+    mlflow.set_tracking_uri(None)

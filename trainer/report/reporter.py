@@ -75,7 +75,7 @@ class Reporter:
                 if record["step"] >= purge_from:
                     self._tensorboard.log(record["step"], metrics.values_in(record))
             self._tensorboard.log(step, {"config": json.dumps(settings(config), indent=1, ensure_ascii=False)})
-            self._trackers = Trackers(config.trackers, folder, settings(config), records)
+            self._trackers = Trackers(config.trackers, folder, settings(config), records, step)
             self.console = stack.enter_context(closing(Console(step, config.steps or 0)))
             self._open = stack.pop_all()
 
