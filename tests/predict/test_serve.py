@@ -24,10 +24,35 @@ SHORT = {"max_tokens": 12, "temperature": 1.5, "seed": 3}
 COMMANDS = {
     "image": "image --data pictures --width 8 --steps 30 --batch-size 8",
     "table": "tabular --data table.csv --label kind --steps 30",
+    "houses": "tabular --data houses.csv --label price --steps 60",
+    "slow": "finetune --data chats.jsonl --model llama --steps 1",
     "text": "finetune --objective classify --data texts.jsonl --model bert --steps 2",
     "prompt": "lm --data text.txt --tokenizer byte --layers 2 --width 64 --context 64 --steps 30",
     "chat": "finetune --data chats.jsonl --model llama --method full --steps 160 --lr 5e-3 --batch-size 4",
 }
+
+AREA = "The living area of the house, as the land register has it, in square "
+HOUSE_COLUMNS = ["sold", f"{AREA}metres", f"{AREA}feet", "country", "owner", *"edcb", "price"]
+# Stands for a large model: each layer takes a millisecond for each token.
+SLOW_READER = """
+import sys, time, torch, trainer.cli.commands
+torch.nn.modules.module.register_module_forward_pre_hook(
+    lambda module, args: time.sleep(args[0].shape[1] / 1000) if type(module) is torch.nn.Linear else None)
+trainer.cli.commands.command_line()
+"""
+
+
+def house(n):
+    country, owner = ("U.S.", "Zoë")[n % 2], "the bank" if n % 3 else f"Customer {n % 90}"
+    numbers = [str(n * k % 11 + 0.5) for k in range(1, 7)]
+    return [
+        f"2021-03-{n % 28 + 1:02} {n % 24}:30",
+        *numbers[:2],
+        country,
+        owner,
+        *numbers[2:],
+        str(2_000_000 + n % 2 * 10**6 + n),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +61,7 @@ def home(tmp_path_factory):
     samples.image_folder(folder / "pictures")
     (folder / "pictures" / "red").rename(folder / "pictures" / "<b>red")
     samples.table_file(folder / "table.csv")
+    samples.table_file(folder / "houses.csv", [HOUSE_COLUMNS, *map(house, range(120))])
     samples.text_file(folder / "text.txt")
     samples.labelled_file(folder / "texts.jsonl", pairs=True)
     samples.tiny_encoder(folder / "bert")
@@ -56,7 +82,9 @@ def server(home):
             if kind not in addresses:
                 cli("train", *COMMANDS[kind].split(), "--out", kind)
                 served = trainer.load(kind).export("exported") if kind == "table" else kind
-                command = [sys.executable, "-m", "trainer", "serve", served, "--port", 0]
+                served = {"image": ["image/model"], "prompt": [kind, "--checkpoint", 30]}.get(kind, [served])
+                program = ["-c", SLOW_READER] if kind == "slow" else ["-m", "trainer"]
+                command = [sys.executable, *program, "serve", *served, "--port", 0]
                 address.processes[kind] = process = stack.enter_context(
                     started(*command, log=(log := home / f"{kind}.log"))
                 )
@@ -66,7 +94,7 @@ def server(home):
 
         address.processes = {}
         yield address
-        assert not [log for log in home.glob("*.log") if "Traceback" in log.read_text()]
+        assert not [log for log in home.glob("*.log") if re.search("Traceback|Warning", log.read_text())]
 
 
 def post(url, **options):
@@ -114,6 +142,7 @@ def test_an_image_comes_as_the_body_a_form_or_base64(server, home):
         ("table", {"json": {"inputs": [{"length": 1}]}}, "no column 'weight'"),
         ("table", {"json": {"inputs": [{}] * 300}}, "1 to 256"),
         ("text", {"json": {"inputs": ["texts.jsonl"]}}, "two texts"),
+        ("prompt", {"json": {"inputs": ["a"], "top_k": 0}}, "top_k must be"),
         ("prompt", {"content": b"{oops"}, "Invalid JSON"),
         ("prompt", {"json": {"inputs": ["a"], "max_tokens": 10**6}}, "at most 4,096"),
         ("prompt", {"json": {"inputs": ["a" * 300_000]}}, "limit is 200,000"),
@@ -134,8 +163,9 @@ def test_a_new_category_is_remarked_on(server):
 
 def test_it_stays_on_loopback_and_hands_out_no_file(server, home):
     url = server("table")
-    for path in ("table.csv", "exported/recipe.json", str(home / "table.csv"), "docs", "openapi.json"):
-        assert httpx.get(f"{url}/{path}", trust_env=False).status_code == 404
+    for path in ("table.csv", "exported/recipe.json", str(home / "table.csv"), "docs", "v1/embeddings"):
+        answer = httpx.get(f"{url}/{path}", trust_env=False)
+        assert answer.status_code == 404 and "POST /predict" in answer.json()["error"]["message"]
     assert httpx.get(url, headers={"host": "elsewhere.test"}, trust_env=False).status_code == 400
     sockets = psutil.Process(server.processes["table"].pid).net_connections()
     assert {end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end} == {"127.0.0.1"}
@@ -167,7 +197,9 @@ def test_the_openai_client_streamed_and_not(ask, home):
     assert "".join(streamed(ask(turns("a"), stream=True, stop=["onerror"]))) == "<img src=x "
     assert ask(turns("a"), max_completion_tokens=3).choices[0].finish_reason == "length"
     assert ask(turns("c"), **SHORT).choices[0].message.content == predicted(home, "chat", "c", **SHORT)[0]["output"]
-    for wrong in ({"n": 2}, {"logit_bias": {"1": 2}}, {"stream": True, "temperature": -1}):
+    harmless = {"service_tier": "auto", "top_logprobs": None, "logit_bias": {}, "modalities": ["text"], "user": "a"}
+    assert ask(turns("a"), **harmless, reasoning_effort=None, prompt_cache_key="a").choices == answer.choices
+    for wrong in ({"top_logprobs": 2}, {"n": 2}, {"logit_bias": {"1": 2}}, {"stream": True, "temperature": -1}):
         with pytest.raises(openai.BadRequestError, match=list(wrong)[-1]):
             ask(turns("a"), **wrong)
 
@@ -212,8 +244,8 @@ def visit(browser, server):
     """At a phone's width. No page may ask for anything outside, run a text, fail, or be wider than the screen."""
     pages, faults = [], []
 
-    def open_page(kind):
-        url, page = server(kind), browser.new_context(viewport={"width": 375, "height": 700}).new_page()
+    def open_page(kind, width=375):
+        url, page = server(kind), browser.new_context(viewport={"width": width, "height": 700}).new_page()
         page.route(
             lambda asked: not asked.startswith(url), lambda route: (faults.append(route.request.url), route.abort())
         )
@@ -227,44 +259,90 @@ def visit(browser, server):
     yield open_page
     assert not faults
     for page in pages:
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
         page.context.close()
 
 
-def shows(page, role, text):
+def expect(locator):
     from playwright.sync_api import expect
 
-    expect(page.locator(f"div[role={role}]").last).to_contain_text(text, timeout=30_000)
+    expect.set_options(timeout=60_000)
+    return expect(locator)
 
 
-def test_the_image_page(visit, home):
-    page, path = visit("image"), home / "pictures/<b>red/0.png"
+def part(page, role):
+    return page.locator(f"div[role={role}]").last
+
+
+def shows(page, role, text):
+    expect(part(page, role)).to_contain_text(text)
+
+
+def test_the_image_page_names_each_file_and_takes_several(visit, home):
+    page, paths = visit("image"), [home / "pictures/<b>red/0.png", home / "pictures/blue/1.png"]
+    with page.expect_file_chooser() as chooser:
+        page.locator(".q-uploader__list").click()
+    chooser.value.set_files(paths)
+    for path in paths:
+        shows(page, "status", f"{path.name}{path.parent.name}{predicted(home, 'image', path)[0]['probability']:.1%}")
     page.set_input_files("input[type=file]", home / "table.csv")
-    shows(page, "alert", "not an image")
+    shows(page, "alert", "table.csv: it is not an image")
+    expect(part(page, "status")).to_be_empty()
     page.set_input_files("input[type=file]", {"name": "big.png", "mimeType": "image/png", "buffer": bytes(21 << 20)})
-    shows(page, "alert", "over the limit")
-    page.set_input_files("input[type=file]", path)
-    shows(page, "status", f"<b>red{predicted(home, 'image', path)[0]['probability']:.1%}")
+    shows(page, "alert", "big.png: over the limit")
+    page.reload()
+    page.wait_for_function("window.did_handshake")
+    with page.expect_file_chooser():
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
 
 
-def test_the_table_and_text_pages(visit, home):
-    page = visit("table")
-    page.get_by_label("length").fill("4.5")
-    page.get_by_label("site").click()
-    page.get_by_role("option", name="eu").click()
-    page.get_by_role("button", name="Predict").click()
-    (row,) = predicted(home, "table", {"length": 4.5, "weight": None, "site": "EU"})
-    shows(page, "status", f"{row['label']}{row['probability']:.1%}")
+@pytest.mark.parametrize(("kind", "title"), [("image", "image, step 30"), ("prompt", "prompt, checkpoint of step 30")])
+def test_a_page_names_the_run_and_the_step(kind, title, visit):
+    assert (page := visit(kind)).title() == title == page.get_by_role("heading").text_content()
+
+
+def test_buttons_have_enough_contrast(visit):
+    button = visit("prompt").get_by_role("button", name="Continue")
+    expect(button).to_have_css("color", "rgb(255, 255, 255)")
+    channels = [int(n) / 255 for n in re.findall(r"\d+", button.evaluate("b => getComputedStyle(b).backgroundColor"))]
+    light = sum(w * ((c + 0.055) / 1.055) ** 2.4 for w, c in zip((0.2126, 0.7152, 0.0722), channels, strict=True))
+    assert 1.05 / (light + 0.05) >= 4.5
+
+
+@pytest.mark.parametrize("width", [375, 1200])
+def test_a_table_is_filled_in_by_keyboard_and_its_answer_is_never_stale(width, visit, home):
+    page, typed = visit("houses", width), ["2021-03-09", "3.5", "", "u.s.", "the bank", "1", "2", "3", "4"]
+    assert page.locator("label > div").all_text_contents() == HOUSE_COLUMNS[:-1]
+    assert all(label.evaluate("e => e.scrollWidth <= e.clientWidth") for label in page.locator("label > div").all())
+    assert page.locator("option").evaluate_all("all => all.map(o => o.value)") == ["U.S.", "Zoë", "the bank"]
+    for text in typed:
+        page.keyboard.press("Tab")
+        page.keyboard.type(text)
+    page.keyboard.press("Enter")
+    (row,) = predicted(home, "houses", dict(zip(HOUSE_COLUMNS, typed, strict=False)))
+    expect(part(page, "status")).to_have_text(f"price: {round(row['value'], -1):,.0f}")
+    expect(part(page, "status")).to_be_in_viewport()
+    page.get_by_label("country").fill("Mars")
+    expect(part(page, "status")).to_be_empty()
+    page.get_by_label("sold").fill("some day")
+    page.keyboard.press("Enter")
+    shows(page, "status", re.compile("not dates.*'some day'.*not in training.*'Mars'"))
+    page.get_by_label("e", exact=True).fill("many")
+    page.keyboard.press("Enter")
+    shows(page, "alert", re.compile("^'many' stands in 'e'[^-]*$"))
+    expect(part(page, "alert")).to_be_in_viewport()
+
+
+def test_the_text_page_says_when_it_cuts(visit, home):
     page = visit("text")
-    page.get_by_label("text", exact=True).fill("loop")
+    page.get_by_label("text", exact=True).fill(text := "loop " * 40)
     page.get_by_role("button", name="Classify").click()
-    (row,) = predicted(home, "text", ["loop", ""])
-    shows(page, "status", f"{row['label']}{row['probability']:.1%}")
+    (row,) = predicted(home, "text", [text, ""])
+    shows(page, "status", re.compile(f"{row['label']}{row['probability']:.1%}.*cut to 24 tokens"))
 
 
 def test_the_prompt_page_continues_and_can_be_stopped(visit, home):
-    from playwright.sync_api import expect
-
     page = visit("prompt")
     page.get_by_label("Text to continue").fill("the loop")
     page.get_by_role("button", name="Continue").click()
@@ -277,12 +355,15 @@ def test_the_prompt_page_continues_and_can_be_stopped(visit, home):
     shows(page, "status", re.compile(r"^seed[\s\S]{9}"))
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Continue")).to_be_enabled(timeout=60_000)
-    assert len(page.locator("div[role=status]").last.text_content()) < 4096
+    assert len(part(page, "status").text_content()) < 4096
+    page.get_by_label("Most tokens").fill("")
+    page.get_by_label("Seed").fill("1e30")
+    page.get_by_role("button", name="Continue").click()
+    shows(page, "alert", re.compile("^Seed must"))
+    expect(part(page, "status")).to_be_empty()
 
 
 def test_the_chat_page_keeps_each_users_turns_and_shows_text_as_text(visit):
-    from playwright.sync_api import expect
-
     def say(page, text):
         expect(page.get_by_role("button", name="Send")).to_be_enabled(timeout=60_000)
         page.get_by_label("Message").fill(text)
@@ -302,6 +383,64 @@ def test_the_chat_page_keeps_each_users_turns_and_shows_text_as_text(visit):
     ann.get_by_role("button", name="New chat").click()
     say(ann, "b")
     expect(ann.get_by_role("log")).to_have_text("bfirst", timeout=60_000)
+
+
+def chat(visit, kind="chat", most="256", width=375):
+    page = visit(kind, width)
+    page.get_by_text("Settings").click()
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Most tokens").fill(most)
+    page.get_by_label("Message").focus()
+    return page, page.get_by_label("Message")
+
+
+@pytest.mark.parametrize(
+    ("width", "length", "cause"), [(375, 40_000, "Shorten it"), (1200, 1_100_000, "limit is 200,000")]
+)
+def test_a_long_paste_is_refused_in_view_and_stays(width, length, cause, visit):
+    page, field = chat(visit, width=width)
+    page.keyboard.type("see: ")
+    field.evaluate("(box, text) => box.value += text", text := "four\n" * (length // 5))
+    page.keyboard.press("Enter")
+    shows(page, "alert", cause)
+    expect(part(page, "alert")).to_be_in_viewport()
+    expect(field).to_have_value(f"see: {text}")
+    assert field.bounding_box()["height"] < 200 and not page.get_by_role("log").text_content()
+
+
+def test_typing_on_keeps_the_draft_and_an_input_methods_enter_sends_nothing(visit):
+    page, field = chat(visit)
+    page.keyboard.type("b\nand then")
+    expect(page.get_by_role("log")).to_have_text("bfirst")
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    field.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
+    field.dispatch_event("keydown", {"key": "Enter", "keyCode": 229})
+    page.keyboard.press("Shift+Enter")
+    assert field.input_value() == "and then\n"
+
+
+def test_a_reply_that_is_cut_off_is_marked_and_a_full_chat_suggests_a_new_one(visit):
+    page, field = chat(visit, most="1")
+    field.fill("a" * 1200)
+    page.keyboard.press("Enter")
+    shows(page, "log", "Cut off at the limit of 1 token")
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    field.fill("b" * 1200)
+    page.keyboard.press("Enter")
+    shows(page, "alert", "Start a new chat")
+    expect(field).to_have_value("b" * 1200)
+
+
+def test_stop_ends_the_reading_of_a_prompt_and_another_tab_says_that_it_waits(visit):
+    (reader, field), (other, _) = chat(visit, "slow"), chat(visit, "slow", most="1")
+    field.fill("a" * 1900)  # 2 layers of 21 products: 80 seconds
+    reader.keyboard.press("Enter")
+    shows(reader, "log", "Reading")
+    other.keyboard.type("b\n")
+    shows(other, "log", "bWaiting")
+    reader.get_by_role("button", name="Stop").click()
+    shows(reader, "log", "Stopped")
+    shows(other, "log", "Cut off")  # within a minute, so the first prompt was not read to its end
 
 
 def test_ctrl_c_ends_it_cleanly(server):

@@ -3,19 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trainer.errors import InputError
 from trainer.lazy.deferred import real
-from trainer.messages import quiet
+from trainer.messages import quiet, say
 from trainer.predict.sampling import Answer, NextLogits, Sampling, generate
 
 Encoded = tuple[list[Any], tuple[Tensor, ...]]
 """What to call each input of a batch, and the module's arguments."""
 PROMPTS_AT_ONCE = 16
+
+
+class PromptTooLong(InputError):
+    """It leaves the model no room for an answer."""
 
 
 class Value(NamedTuple):
@@ -28,9 +32,9 @@ class Field(NamedTuple):
     """Of the served page's form."""
 
     name: str
-    kind: Literal["number", "date", "datetime-local", "choice", "text"]
     placeholder: str = ""
     choices: Sequence[str] = ()
+    is_long: bool = False
 
 
 class Form(NamedTuple):
@@ -64,6 +68,8 @@ class Predictor(ABC):
     classes: list[str] | None = None
     value: Value | None = None
     """If it predicts a number."""
+    levels: Sequence[float] | None = None
+    """The values of black and white in its images of more than 8 bits."""
     generates = converses = continues = takes_images = False
     """`converses`: a prompt is a user's message or a conversation. `continues`: the output is shown behind it."""
 
@@ -148,6 +154,10 @@ class Generating(Predictor):
             raise InputError("an input must be a text to continue")
         return given
 
+    def remark_on(self, prompt: list[int]) -> str:
+        """What its author should know of how it was read."""
+        return ""
+
     def trial_prompts(self, inputs: Sequence[Any]) -> list[list[int]]:
         return [self.prompt(text)[: self.config.context] for text in inputs]
 
@@ -172,6 +182,8 @@ class Generating(Predictor):
         for first in range(0, len(inputs), PROMPTS_AT_ONCE):
             batch = inputs[first : first + PROMPTS_AT_ONCE]
             for given, answer in zip(batch, self.answers(list(map(self.prompt, batch)), sampling), strict=True):
+                if remark := self.remark_on(answer.prompt):
+                    say(remark)
                 yield {"input": given, "output": self.text(answer.tokens)}
 
 

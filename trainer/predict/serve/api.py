@@ -62,7 +62,8 @@ def routes(served: Served) -> APIRouter:
             raise InputError(f"there are {len(asked.inputs):,} inputs. Send 1 to {MOST_INPUTS} at a time")
         sampling = Sampling(**asked.model_dump(exclude={"inputs"}))
         replies = [await whole_reply(served, request, given, sampling) for given in asked.inputs]
-        return _answer([{"output": reply.text} for reply in replies], [])
+        remarks = filter(None, (served.predictor.remark_on(reply.answer.prompt) for reply in replies))
+        return _answer([{"output": reply.text} for reply in replies], list(remarks))
 
     return router
 

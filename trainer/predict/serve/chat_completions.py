@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from trainer.predict.sampling import Sampling
 from trainer.predict.serve.api import parsed, whole_reply
@@ -19,6 +19,10 @@ from trainer.predict.serve.served import Reply, Served
 _StopText = Annotated[str, Field(min_length=1, max_length=1000)]
 # What the Qwen, Llama and Mistral families write around a call's JSON.
 _AROUND_CALLS = re.compile(r"</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]")
+
+# They concern OpenAI's billing, caching and records.
+_HARMLESS = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 
 
 class _Asked(BaseModel):
@@ -45,10 +49,17 @@ class _Asked(BaseModel):
     presence_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
     parallel_tool_calls: Literal[True] | None = None
     response_format: dict[Literal["type"], Literal["text"]] | None = None
-    model: Any = None
-    user: Any = None
-    metadata: Any = None
-    store: Any = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=0)] | None = None
+    top_logprobs: Literal[0] | None = None
+    modalities: list[Literal["text"]] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_changes_nothing(cls, body: Any) -> Any:
+        """A null asks for the default, whatever its name."""
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None and name not in _HARMLESS}
 
     @property
     def offered(self) -> list[dict[str, Any]]:
@@ -99,9 +110,9 @@ async def _events(
         yield chunk({"role": "assistant", "content": ""})
         async for _ in steps:
             # With tools, only the whole text shows whether it is a call.
-            if asked.offered:
+            if asked.offered or len(reply.text) == sent:
                 yield ": thinking\n\n"  # a comment, by which a client that has left is noticed
-            elif len(reply.text) > sent:
+            else:
                 yield chunk({"content": reply.text[sent:]})
                 sent = len(reply.text)
     message = _message(reply.text, asked)
