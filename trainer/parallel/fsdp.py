@@ -28,8 +28,8 @@ from trainer.private.modules import allocate_meta_parameters
 from trainer.process.launcher import asked_strategy, env_flag
 from trainer.scoped import replaced
 
-# With fewer parameters than this, gathering them all at once costs no memory to speak of.
 _BY_BLOCKS = "TRANSFORMER_BASED_WRAP"
+# With fewer parameters than this, gathering them all at once costs no memory to speak of.
 _WORTH_SEVERAL_UNITS = 10_000_000
 # Of the free memory, the most that a model's whole weights may take during an evaluation.
 _GATHERED_SHARE = 1 / 3
