@@ -62,6 +62,6 @@ def test_a_dpo_step_does_not_wait_for_the_device(tmp_path):
 def test_the_servers_thread_runs_the_model_on_the_device_and_an_export_leaves_it(tmp_path):
     train("bert", tmp_path / "run")
     model = trainer.load(tmp_path / "run")
-    (row,), _ = asyncio.run(Served(model._predictor, "bert").label([["loop", "seed"]]))
+    (row,), _ = asyncio.run(Served(model._predictor, "bert", "bert").label([["loop", "seed"]]))
     assert row["probabilities"] == model.predict(["loop", "seed"])[0]["probabilities"]
     assert (model.export(tmp_path / "export", merge=True) / "model.safetensors").exists()
