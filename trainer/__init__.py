@@ -7,6 +7,7 @@ from trainer.first_use import import_on_first_use
 __version__ = "2.0.0"
 
 __all__ = [
+    "Checkpoints",
     "Config",
     "InputError",
     "Result",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from trainer.data.mixture import mix
     from trainer.errors import InputError, Stopped, TrainerError
     from trainer.loop import train
+    from trainer.own_loop.checkpoints import Checkpoints
     from trainer.predict.trained import load
     from trainer.run.launch import make_accelerator
     from trainer.run.run import Run

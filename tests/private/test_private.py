@@ -1,5 +1,6 @@
 """Each use of another library's private names still does what it is there for. Run these first after an upgrade."""
 
+import itertools
 import sys
 from datetime import timedelta
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from accelerate import Accelerator
 from harness import free_port, run
 from torch import nn
 
-from trainer.private import accelerator, compiler, distributed, loaders, modules, optimizers, streams, tensors
+from trainer.private import accelerator, compiler, distributed, loaders, modules, optimizers, shuffle, streams, tensors
 
 aten = torch.ops.aten
 
@@ -254,3 +255,37 @@ def test_a_new_group_takes_the_timeout():
 
     with distributed.new_groups_wait(day := timedelta(days=1)):
         assert _get_default_timeout("nccl") == _get_default_timeout("gloo") == day
+
+
+def _shuffled_pipelines():
+    table = datasets.Dataset.from_dict({"x": list(range(61))}).to_iterable_dataset(4)
+    rows = datasets.IterableDataset.from_generator(_numbers, gen_kwargs={"shards": [0, 1, 2]})
+    for source in (table, rows, table.map(dict), table.skip(3), datasets.interleave_datasets([table, table.take(30)])):
+        for size in (1, 7, 20, 100):
+            shuffled = source.shuffle(size, buffer_size=size)
+            yield from (shuffled, shuffled.map(dict, batched=True, batch_size=9).with_format("numpy"))
+        yield source.shuffle(0, buffer_size=8).filter(lambda row: row["x"] % 3).shuffle(1, buffer_size=4).take(20)
+
+
+def _numbers(shards):
+    yield from ({"x": 100 * shard + number} for shard in shards for number in range(15 + shard))
+
+
+def test_a_resumable_shuffle_has_the_order_of_the_librarys_and_goes_on_from_any_row():
+    def opened(dataset, state=None):
+        stream = streams.dataset_like(dataset, shuffle.with_resumable_shuffles(streams.insides_of(dataset).tree), None)
+        assert any(type(step) is shuffle.ResumableShuffle for step in streams.walk_steps(streams.insides_of(stream)[0]))
+        stream.set_epoch(dataset.epoch)
+        stream.load_state_dict(state)
+        return stream
+
+    for number, dataset in enumerate(_shuffled_pipelines()):
+        dataset.set_epoch(number % 2)
+        expected, found, state = [row["x"] for row in dataset], [], None
+        for count in itertools.cycle([1, 6, 2, 11]):
+            stream = opened(dataset, state)
+            if not (rows := [row["x"] for row in itertools.islice(stream, count)]):
+                break
+            found, state = found + rows, stream.state_dict()
+            assert found == expected[: len(found)], number
+        assert found == expected, number

@@ -31,6 +31,8 @@ class NamedState:
     """The user's other objects with a state_dict. They are saved as the main process has them."""
     parts: Mapping[str, Any] = field(default_factory=dict)
     """Likewise, the caller's own records, such as the position in the data."""
+    per_rank: Mapping[str, Any] = field(default_factory=dict)
+    """Objects that each process saves for itself. With another number of processes they are not loaded."""
 
     def snapshot(self, step: int, notes: Mapping[str, Any]) -> Snapshot:
         """`notes` are further entries for state.json."""
@@ -50,10 +52,11 @@ class NamedState:
 
         own: dict[str, Tensor] = {}
         rng = tree.encode(global_state(self.device), f"rng/{self.ranks.rank}", own)
+        rank_state = {"rng": rng} | _encoded(self.per_rank, f"ranks/{self.ranks.rank}", own)
         # The small tensors go with the JSON that names them: the main process's, and each one's generators.
         own |= tensors if self.ranks.is_main else {}
         pieces |= {name: Piece(tensor, tuple(tensor.shape), 0) for name, tensor in own.items()}
-        return Snapshot(step, pieces, state, {"rng": rng}, finite, {**notes, "parts": parts})
+        return Snapshot(step, pieces, state, rank_state, finite, {**notes, "parts": parts})
 
     def _by_kind(self) -> dict[str, Sequence[Any]]:
         return {"learners": self.models, "optimizers": self.optimizers}
@@ -76,10 +79,18 @@ class NamedState:
                 if member.name not in loaded:
                     member.load(checkpoint, state[kind][member.name] if member.name else state)
         self.models[0].strategy.load_scaler_state(state["scaler"])
-        for kind, objects in (("parts", self.parts), ("extras", self.extras)):
-            for name, holder in objects.items():
-                holder.load_state_dict(checkpoint.decode(state[kind][name]))
+        for name, holder in self.parts.items():
+            holder.load_state_dict(checkpoint.decode(state["parts"][name]))
+        self.load_extras(checkpoint)
         self._resumed = state, (checkpoint.rank_state(self.ranks.rank) or {}).get("rng")
+
+    def load_extras(self, checkpoint: Checkpoint) -> None:
+        for name, holder in self.extras.items():
+            holder.load_state_dict(checkpoint.decode(checkpoint.state["extras"][name]))
+        if self.per_rank and checkpoint.processes == self.ranks.size:
+            own = checkpoint.rank_state(self.ranks.rank) or {}
+            for name, holder in self.per_rank.items():
+                holder.load_state_dict(own[name])
 
     def restore_switches_and_generators(self) -> None:
         """After `load`, where the loop is entered. The lines before it run on every start, and may freeze or draw."""

@@ -29,10 +29,10 @@ class OptimizerState:
             for name in model.strategy.parameters
         }
         self._names = {id(strategy.parameters[name]): full for full, (strategy, name) in self._homes.items()}
-        self._first_groups, self._first_members = self._settings(), self.members()
+        self._first_groups, self._first_members = self.settings(), self.members()
         self._restored_groups: list[set[int]] = []
 
-    def _settings(self) -> list[dict[str, Any]]:
+    def settings(self) -> list[dict[str, Any]]:
         return [{key: value for key, value in group.items() if key != "params"} for group in self.plain.param_groups]
 
     def members(self) -> list[list[Any]]:
@@ -53,7 +53,7 @@ class OptimizerState:
                         values.setdefault(full, {})[key] = value
         # A group's settings come from the config. Only what has changed since, such as a scheduler's rate, is state.
         firsts = iter(self._first_groups)
-        changed = [_changes(next(firsts, {}), group) for group in self._settings()]
+        changed = [_changes(next(firsts, {}), group) for group in self.settings()]
         of_no_parameter = {key: value for key, value in self.plain.state.items() if not isinstance(key, Tensor)}
         members = self.members()
         return pieces, {

@@ -30,7 +30,7 @@ def inspect_run(path: Path) -> dict[str, Any]:
     damage = {step: find_damage(kept) for step, kept in list_checkpoints(folder.checkpoints).items() if kept.exists()}
     sound = [step for step, flaw in damage.items() if flaw is None]
     model_damage = folder.model_damage()
-    if folder.is_finished(settings["steps"], settings["patience"]) and not model_damage:
+    if record.get("is_finished") or (folder.is_finished(settings["steps"], settings["patience"]) and not model_damage):
         state = "finished"
     elif folder.is_in_use():
         state = "running"
@@ -72,9 +72,8 @@ def _damage(folder: RunFolder, in_the_model: str | None, lines: list[Record], ne
 
 def _resume_command(path: Location, record: dict[str, Any]) -> str:
     launch = record["launch"]
-    moved = (
-        isinstance(path, Path) and (Path(launch["directory"]) / record["settings"]["out"]).resolve() != path.resolve()
-    )
+    began_in = Path(launch["directory"]) / record["settings"]["out"]
+    moved = isinstance(path, Path) and began_in.resolve() != path.resolve() and "is_finished" not in record
     words = shlex.split(launch["command"]) + (["--out", str(path.resolve())] if moved else [])
     return f"cd {shlex.quote(launch['directory'])} && {shlex.join(words)}"
 
@@ -101,11 +100,12 @@ def print_runs(reports: list[dict[str, Any]]) -> None:
 def _column(report: dict[str, Any]) -> dict[str, str]:
     best, tag = report["best"], monitored(report["settings"]["monitor"], validation_sets(report["last"]))[0]
     verified = (f"{c['step']} {'damaged' if c['damage'] else 'sound'}" for c in report["checkpoints"])
+    step, steps = report["step"], report["steps"]
     headline = ("perf/examples_per_second", "perf/tokens_per_second")
     return {
         "run": report["run"],
         "state": report["state"],
-        "progress": f"{report['step']}/{report['steps']} ({report['step'] / report['steps']:.0%})",
+        "progress": f"{step}/{steps} ({step / steps:.0%})" if steps else f"{step} steps",
         "launch": "{device} × {processes}, {strategy}, {precision}".format_map(report["launch"]),
         "checkpoints": ", ".join(verified) or "none",
         "best": f"{tag} {shown(best[tag])} at step {best['step']}" if best else "-",

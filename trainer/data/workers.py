@@ -120,14 +120,18 @@ class Workers:
         )
 
     def close(self) -> None:
-        """The workers ignore SIGTERM, which is how torch would end those that linger."""
         if self._loader is not None:
-            with suppress(RuntimeError):  # a worker that died has been reported already
-                stop_workers(self._loader)
-            for worker in worker_processes(self._loader):
-                worker.kill()
-                worker.join()
+            end_workers(self._loader)
         self._loader = None
+
+
+def end_workers(loader: Any) -> None:
+    """They ignore SIGTERM, which is how torch would end those that linger."""
+    with suppress(RuntimeError):  # a worker that died has been reported already
+        stop_workers(loader)
+    for worker in worker_processes(loader):
+        worker.kill()
+        worker.join()
 
 
 class _Feed:

@@ -68,7 +68,7 @@ class Strategy(Protocol):
     def __init__(self, accelerator: Accelerator, model: nn.Module, ranks: Ranks) -> None:
         self.accelerator, self.ranks, self.model, self.prepared = accelerator, ranks, model, model
         self.parameters = dict(model.named_parameters())
-        self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
+        self.shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.parameters.items()}  # ZeRO-3's
         self.frozen = {name for name, parameter in self.parameters.items() if not parameter.requires_grad}
         self.names, self.buffers, self._patches = state_dict_names(model), Buffers(model, ranks), ExitStack()
 

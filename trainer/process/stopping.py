@@ -77,6 +77,11 @@ class StopRequests:
             return None
         return StoppedAtTheEnd(f"stopped by {name_of(number)} after the run's last step. All its work is saved")
 
+    def pass_on_if_unanswered(self) -> None:
+        """Once closed, for a loop that has left early: the signal does what it would have done without us."""
+        if not self.is_answered and (number := self._listener.first()) and not self._listener.programs_handler(number):
+            signal.raise_signal(number)
+
     def _on_signal(self, number: int, frame: Any) -> None:
         self._reason = self._reason or name_of(number)
         has_work_to_save = self.training or self.is_clearing_up

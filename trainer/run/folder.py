@@ -40,6 +40,7 @@ _HARMLESS = {
     "lost+found",
     ".ipynb_checkpoints",
 }
+_OWN_LOOPS_RECORD = "checkpoints.json"
 _MISSING = "is missing"
 # Long enough for the ranks of a launcher that was just killed to save and go.
 LOCK_PATIENCE_SECONDS = 5
@@ -48,15 +49,17 @@ LOCK_PATIENCE_SECONDS = 5
 class RunFolder:
     """On a disk, or on a store, where it can only be read and cleared up."""
 
-    def __init__(self, path: Location | str, stored_at: Location | None = None) -> None:
+    def __init__(self, path: Location | str, stored_at: Location | None = None, of_own_loop: bool = False) -> None:
         """`stored_at` is the run's --checkpoints."""
         root: Any = location(path)
         self.path = root
-        self.config = root / "config.json"
-        self._spare_config = root / ".config.json"
+        self.of_own_loop = of_own_loop or (isinstance(root, Path) and os.path.exists(root / _OWN_LOOPS_RECORD))
+        """Of `trainer.Checkpoints`. The script keeps its own files here too, such as a config.json or a model/."""
+        self.config = root / (_OWN_LOOPS_RECORD if self.of_own_loop else "config.json")
+        self._spare_config = root / f".{self.config.name}"
         self.checkpoints: Any = (stored_at or root) / "checkpoints"
-        self.assets = root / "assets"
-        self.model = root / "model"
+        self.assets = root / (".assets" if self.of_own_loop else "assets")
+        self.model = root / (".model" if self.of_own_loop else "model")
         self.stop_file = root / "STOP"
         self.saved_mark = root / ".saved"
         """Exists once any checkpoint has, so that a run whose checkpoints were lost is not taken for a new one."""
@@ -154,7 +157,9 @@ class RunFolder:
             return
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file. Give a folder")
-        if self.path.exists() and self.record() is None:
+        if self.of_own_loop and _read_record(self.path / "config.json")[0]:
+            raise InputError(f"{self.path} holds a run of a task or a recipe. Give another folder")
+        if self.path.exists() and self.record() is None and not self.of_own_loop:
             names = [p.name for p in self.path.iterdir() if p.name not in _HARMLESS and disk.SCRATCH not in p.name]
             if names:
                 raise InputError(
@@ -226,7 +231,7 @@ class RunFolder:
 
 class _Settings(TypedDict):
     out: str
-    steps: Annotated[float, msgspec.Meta(gt=0)]
+    steps: Annotated[float, msgspec.Meta(gt=0)] | None
     warmup: Any
     monitor: str
     patience: Any

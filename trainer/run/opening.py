@@ -101,7 +101,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         config, data = setup.config, ranks.on_main(setup.fingerprints) | _frozen_fingerprints(setup.task, ranks)
         ranks.on_main(folder.claim)
         if mirror is None:
-            _require_shared(folder, ranks)
+            require_shared(folder, ranks)
         changes = ranks.on_main(lambda: allowed_changes(folder, config, data, epochs))
         if changes:
             ranks.on_main(lambda: _refuse_idle_changes(folder, config, changes, length_flag))
@@ -165,6 +165,8 @@ def _is_finished(folder: RunFolder, mirror: Mirror | None, config: Config) -> bo
 
 def _claim_and_check(folder: RunFolder, mirror: Mirror | None, config: Config, is_restart: bool) -> None:
     """Refuse what can be refused already. A new folder is only made once the build has worked."""
+    if folder.of_own_loop:
+        raise InputError(f"{folder.path} holds the checkpoints of a script with its own loop. Give another --out")
     if folder.path.exists():
         folder.claim()
     if mirror:
@@ -202,7 +204,7 @@ def _frozen_fingerprints(task: Task, ranks: Ranks) -> dict[str, str]:
     return found
 
 
-def _require_shared(folder: RunFolder, ranks: Ranks) -> None:
+def require_shared(folder: RunFolder, ranks: Ranks) -> None:
     """By a new file, since each machine may have a folder of that name on a disk of its own."""
     if ranks.size == 1:
         return

@@ -28,20 +28,22 @@ def write_record(
     ]
     for change in changes:
         say(f"changed at step {step}: {change['setting']} from {shown(change['from'])} to {shown(change['to'])}")
-    record = {
-        "made_by": "accelerate-trainer",
-        "format": FORMAT,
-        "id": earlier.get("id") or uuid.uuid4().hex,
+    record = new_record(folder) | {
         "recipe": config._recipe,
-        **lineage(folder.begun()),
         "settings": settings(config) | ({"init_from": earlier["settings"].get("init_from")} if step else {}),
         "changes": hide_credentials(kept) + [{"step": step} | change for change in changes],
-        "versions": _versions(),
     }
     # A source that left the mixture keeps its place, so it must be the same if it comes back.
     sources = {key: value for key, value in earlier.get("data", {}).items() if key.startswith(SOURCE)}
     assets = {"assets": earlier["assets"]} if "assets" in earlier else {}
     folder.replace_record(record | assets | facts | {"data": (sources if step else {}) | facts["data"]})
+
+
+def new_record(folder: RunFolder) -> dict[str, Any]:
+    """The entries that every run's has."""
+    name = (folder.record() or {}).get("id") or uuid.uuid4().hex
+    ours = {"made_by": "accelerate-trainer", "format": FORMAT, "id": name}
+    return ours | lineage(folder.begun()) | {"versions": _versions()}
 
 
 def _versions() -> dict[str, str]:

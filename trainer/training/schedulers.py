@@ -50,16 +50,18 @@ def refuse_prepared_schedulers(extras: dict[str, Any], processes: int) -> None:
 
 
 def refuse_unsaved_schedulers(optimizers: list[Any], extras: dict[str, Any]) -> None:
+    if has_unsaved_scheduler(optimizers, extras):
+        current_rules().refuse(
+            "a resume would start the optimizer's scheduler anew. Add it to run.restore, as in scheduler=scheduler"
+        )
+
+
+def has_unsaved_scheduler(optimizers: list[Any], extras: dict[str, Any]) -> bool:
     # Not every scheduler leaves a mark on its optimizer, but each holds it.
     holders = gc.get_referrers(*optimizers)
     attributes = [holder for holder in holders if type(holder) is dict and "optimizer" in holder]
-    found = {id(o): o for o in [*holders, *(gc.get_referrers(*attributes) if attributes else ())] if is_scheduler(o)}
-    for scheduler in found.values():
-        if not any(_contains(extra, scheduler) for extra in extras.values()):
-            current_rules().refuse(
-                "a resume would start the optimizer's scheduler anew. Add it to run.restore, as in scheduler=scheduler"
-            )
-            return
+    found = filter(is_scheduler, [*holders, *(gc.get_referrers(*attributes) if attributes else ())])
+    return any(not any(_contains(extra, scheduler) for extra in extras.values()) for scheduler in found)
 
 
 def _contains(holder: Any, scheduler: Any, depth: int = 4) -> bool:
