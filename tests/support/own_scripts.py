@@ -32,12 +32,15 @@ def accelerator_on_a_cpu(is_fp16, **options):
 
         leave_out_shared_memory_kernel(deepspeed)
         made = _Accelerator(kwargs_handlers=[accelerate.InitProcessGroupKwargs(backend="gloo")], **options)
-        made.deepspeed_plugin.deepspeed_config["torch_adam"] = True
+        zero = made.deepspeed_plugin.deepspeed_config["zero_optimization"]
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
         deepspeed_plugin.build_models_whole()
         return made
     if os.environ.get("ACCELERATE_USE_FSDP"):
         accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
         options["fsdp_plugin"] = fsdp.make_plugin(on_cpu=True)
+        blocks = {"text": "BertLayer", "images": "Conv2d", "stream": "GPT2Block"}
+        options["fsdp_plugin"].transformer_cls_names_to_wrap = [blocks[os.path.basename(sys.argv[0])[:-3]]]
     made = _Accelerator(cpu=True, **options)
     if is_fp16:  # a scale that overflows at first and grows often, so that its state matters
         made.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**126, backoff_factor=2.0**-40, growth_interval=3)

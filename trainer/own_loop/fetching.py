@@ -76,7 +76,8 @@ class Fetcher:
         if self.is_stream and not examples:
             return [None, report]
         batch, report.has_a_batch = self._collated(examples), True
-        report.place["generators"] = self.generators.get()
+        if self.is_stream or get_worker_info():  # else they are the loop's, and saved as that leaves them
+            report.place["generators"] = self.generators.get()
         if self.is_stream:
             report.place |= {"batches": self._batches, "state": self._state(), "has_drawn": self._has_drawn}
         return [batch, report]

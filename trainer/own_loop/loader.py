@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import xxhash
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader
 
@@ -75,7 +76,7 @@ class ResumableLoader:
         position, worker = self._position, self._worker_of(report.number)
         position["jobs"], position["loaded"] = report.number + 1, position["loaded"] + 1
         position["places"][worker] = position["places"].get(worker, {}) | report.place
-        position["order"] = digest([position["order"], report.indices])
+        position["order"] = _chained(position["order"], report.indices)
 
     def _worker_of(self, job: int) -> str:
         return str(job % max(self._plain.num_workers, 1))
@@ -123,7 +124,7 @@ class ResumableLoader:
     def _after_those_done(self, order: Iterator[Any]) -> Iterator[Any]:
         found = ""
         for indices in itertools.islice(order, self._position["loaded"]):
-            found = digest([found, indices])
+            found = _chained(found, indices)
         if self._position["order"] not in (None, found):
             warn(
                 "the sampler gives another order than before the resume, so the rest of this epoch is not that of the "
@@ -236,6 +237,12 @@ class ResumableLoader:
                 self._sampler_state.set(state["sampler"])
                 self._own_generators().set(state["generators"])
                 self._resumed = {}
+
+
+def _chained(order: str, indices: Any) -> str:
+    """A digest of the indices so far. It is taken for every batch, so the usual ones take a short way."""
+    is_usual = type(indices) is list and set(map(type, indices)) == {int}
+    return xxhash.xxh3_64_hexdigest(f"{order}{indices}".encode()) if is_usual else digest([order, indices])
 
 
 def _start_of_an_epoch(places: dict[str, Place], seed: Any = None) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -101,6 +100,12 @@ class _Model(ModelState):
         return pieces, state
 
 
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """`unwrap_model` would import DeepSpeed wherever it is installed, which takes seconds."""
+    is_a_wrapper = type(module).__name__ in ("OptimizedModule", "DistributedDataParallel", "DeepSpeedEngine")
+    return _unwrapped(next(module.children())) if is_a_wrapper else module
+
+
 def _strategy_for(accelerator: Accelerator, ranks: Ranks, prepared: nn.Module) -> Strategy:
     """Only to read and write tensors. It changes nothing about how the model runs."""
     kinds = {type(module).__name__ for module in prepared.modules()}
@@ -110,13 +115,13 @@ def _strategy_for(accelerator: Accelerator, ranks: Ranks, prepared: nn.Module) -
     for unit in units:  # after a forward pass, the parameters may be whole copies
         unit.reshard()  # type: ignore[operator]
     is_an_engine = hasattr(prepared, "zero_optimization_stage")
-    if is_an_engine and not hasattr(prepared.optimizer, "grad_position"):
+    if is_an_engine and not any(hasattr(prepared.optimizer, name) for name in ("bit16_groups", "grad_position")):
         raise InputError(
             "DeepSpeed holds the model without a ZeRO optimizer. Choose zero_stage 2 or 3, and do not name a model "
             "that is not trained"
         )
     kind: type[Strategy] = DeepSpeed if is_an_engine else FSDP if units else Single
-    strategy = kind(accelerator, extract_model_from_parallel(prepared, keep_torch_compile=False), ranks)
+    strategy = kind(accelerator, _unwrapped(prepared), ranks)
     strategy.attach(prepared)
     strategy.close()
     # The sum of two numbers does not depend on their order.
