@@ -256,14 +256,14 @@ def test_a_store_that_stays_down_ends_the_run_with_the_cause(cause, bucket, refe
     def look(step):
         if step == 7:
             wait_until(lambda: bucket.steps() == [5])
+            monkeypatch.setenv("TRAINER_STORE_SECONDS", "3")  # only now, since a busy machine may take that long
             bucket.fault = hang if cause == "no answer" else lambda request: "busy"
 
     def hang(request):
         if "list-type" in request:  # the look at the lease, with which every write begins
             back.wait()
 
-    monkeypatch.setenv("TRAINER_STORE_SECONDS", "1")
-    with pytest.raises(TrainerError, match=rf"the store has failed for 1 s at s3://.*({cause}).*same command"):
+    with pytest.raises(TrainerError, match=rf"the store has failed for 3 s at s3://.*({cause}).*same command"):
         train(bucket.url, tmp_path / "run", at_each_step(look))
     assert "has not reached the store" in capsys.readouterr().err
     bucket.fault = lambda request: None
