@@ -115,7 +115,7 @@ def _python() -> Iterator[str]:
             yield f"```text\n{_call(name, thing)}\n```\n"
         code = f" A script exits with {thing.exit_code}." if hasattr(thing, "exit_code") else ""
         yield "\n\n".join(map(_text, (inspect.getdoc(thing) or "").split("\n\n"))) + f"{code}\n"
-        if name in ("Result", "Run", "Task"):
+        if name in ("Checkpoints", "Result", "Run", "Task"):
             yield _table(["name", "meaning"], _members(thing))
         if name == "load":
             yield f"{Trained.__doc__}\n\n{_table(['name', 'meaning'], _members(Trained))}"

@@ -58,6 +58,8 @@ _REPEATED = re.compile(
     r"|test_fast_paths\.py::test_the_head_in_chunks.*\[(ddp|deepspeed_zero2)"
     r"|test_examples\.py::test_the_launch_does_not_change.*\[ddp"
     r"|test_remedies_for_scripts\.py::test_launching.*\[(deepspeed|hsdp)"
+    r"|test_scripts_that_users_have\.py::.*zero2"
+    r"|test_samplers\.py::test_finetune.*\[(ddp|fsdp)"
     r"|test_distributed\.py::test_one_run_passes.*\[stream"
 )
 # These start first, so that no worker is left with one of them at the end.

@@ -67,6 +67,10 @@ class Config:
 
     balance: bool = field(default=False, metadata=FIXED)
     """Draw each class equally often (indexed data)."""
+    group_by_length: bool = field(default=False, metadata=FIXED)
+    """Make each batch of examples of similar lengths, so that less of it is padding (indexed data)."""
+    batch_tokens: int | None = field(default=None, metadata=FIXED)
+    """Likewise, with as many examples as fit in this many padded tokens. --batch-size is then evaluation's alone."""
     lanes: int = field(default=16, metadata=FIXED)
     """Independent readers of a stream, which processes and workers share out. At most one for each shard."""
     shuffle_window: int = field(default=10_000, metadata=FIXED)
@@ -127,7 +131,7 @@ class Config:
     def validate(self) -> None:
         """Refuse values out of range. Subclasses may extend it."""
         self._at_least(1, "steps", "batch_size", "micro_batch_size", "grad_accum", "log_every", "keep", "patience")
-        self._at_least(1, "lanes", "shuffle_window", "shuffle_units", "val_rows", "max_bad_steps")
+        self._at_least(1, "lanes", "shuffle_window", "shuffle_units", "val_rows", "max_bad_steps", "batch_tokens")
         self._at_least(0, "seed", "warmup", "weight_decay", "clip", "workers", "eval_every", "save_every")
         self._at_least(0, "save_minutes", "histogram_every")
         self._fraction("ema")
@@ -150,7 +154,7 @@ class Config:
             raise InputError("--time-limit must be longer than 0. Without the flag there is no limit")
         seconds(self.stall_timeout or 0, "stall_timeout")
         parts = (self.micro_batch_size or 1) * (self.grad_accum or 1)
-        if self.batch_size % parts:
+        if self.batch_size % parts and not self.batch_tokens:
             raise self._indivisible(1)
 
     @property
@@ -165,6 +169,11 @@ class Config:
     def _kept_in(self, folder: Path) -> Self:
         """For a trial run, which must touch neither the run's folder nor its store."""
         return dataclasses.replace(self, out=folder, checkpoints=None, fresh=False)
+
+    def _in_plain_batches(self, size: int, micro_batch_size: int) -> Self:
+        """For a look at a few examples."""
+        sizes: Any = {"batch_size": size, "micro_batch_size": micro_batch_size}
+        return dataclasses.replace(self, group_by_length=False, batch_tokens=None, **sizes)
 
     def _is_given(self, name: str) -> bool:
         return bool(getattr(self, name) not in (getattr(type(self), name, None), getattr(Config, name)))
@@ -181,6 +190,13 @@ class Config:
     def _split_batch(self, processes: int) -> tuple[int, int]:
         """The micro-batch size and the accumulation."""
         share = self.batch_size // processes
+        if self.batch_tokens:
+            if self.same_bits or (self.micro_batch_size and not self.grad_accum):
+                raise InputError(
+                    "--batch-tokens gives steps of varying sizes, so --micro-batch-size and --same-bits cannot apply. "
+                    "Split a step with --grad-accum"
+                )
+            return max(share // (self.grad_accum or 1), 1), self.grad_accum or 1
         micro = self.micro_batch_size or share // (self.grad_accum or 1)
         accumulation = self.grad_accum or share // max(micro, 1)
         if micro * accumulation * processes != self.batch_size:
@@ -219,7 +235,7 @@ class Config:
             warmup=round(steps * WARMUP_SHARE) if self.warmup is None else self.warmup,
             keep=self.keep or KEPT_CHECKPOINTS,
             grad_accum=accumulation,
-            micro_batch_size=self.batch_size // (accumulation * processes),
+            micro_batch_size=max(self.batch_size // (accumulation * processes), 1),
         )
         resolved.validate()
         return resolved

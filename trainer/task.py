@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-    from torch.optim import Optimizer
 
 
 @dataclass(kw_only=True)
@@ -20,13 +19,17 @@ class Task:
     model: nn.Module
     """The model to train, on the CPU."""
     train_data: Any
-    """A `datasets` Dataset or IterableDataset, a torch one, a list, or a `trainer.mix` of those."""
-    loss: Callable[[Any, Any], Any]
-    """(model, batch) to the mean loss or an object with it as `.loss`; or to a dict of sums, "loss" and any metric."""
+    """A `datasets` Dataset or IterableDataset, a torch one, a list, a DataLoader, or a `trainer.mix`."""
+    loss: Any = None
+    """(model, batch) to the mean, an object with `.loss`, or a dict of sums with a "loss"; by default the model's."""
     val_data: Any = None
     """Like `train_data`; "holdout" takes it out of `train_data`; None never evaluates; a dict names several."""
     groups: Sequence[Any] | str | None = None
     """What must stay on one side of a holdout, such as a patient: an entry for each example, or a column's name."""
+    weights: Sequence[float] | str | None = None
+    """How often an example is drawn, relative to the others: a number for each, or a column's name."""
+    lengths: Sequence[int] | str | None = None
+    """For --group-by-length and --batch-tokens: a number for each example, or a column; by default "input_ids"."""
     outputs: Callable[[Any, Any], Mapping[str, Any]] | None = None
     """(model, a validation batch) to tensors or lists by name, with one entry an example."""
     metrics: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
@@ -47,10 +50,10 @@ class Task:
     label: str | int | None = None
     """The key or index of an example's class, for --balance and the warning about sorted streams."""
 
-    optimizer: Callable[[nn.Module, Any], Optimizer] | None = None
-    """(model, config) to an optimizer, in place of AdamW. The schedule scales each group's rate."""
+    optimizer: Callable[[nn.Module, Any], Any] | None = None
+    """(model, config) to an optimizer, whose rates the schedule scales; or to the pair (optimizer, scheduler)."""
     preview: Callable[[Any, Any], Mapping[str, Any]] | None = None
-    """(model, a validation batch or else a training one) to texts and PIL images, logged at each evaluation."""
+    """(model, a validation batch or else a training one) to texts, images, audio or lists of them, by tag."""
     show: Callable[[Any], str] | None = None
     """One transformed example as text, for --replay."""
     assets: Callable[[Path], None] | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.tensor_file import TensorFile, write_checked_tensors
+from trainer.errors import InputError
 from trainer.formats.records import adapter_names_for, adapter_names_in
 from trainer.storage import disk
 from trainer.storage.locations import Location
@@ -16,6 +17,8 @@ NAMES = "adapter_names.json"
 """`names` has the file's name for each of the model's."""
 _ORIGINAL = ".original_module."
 """In the names of a module that peft trains a copy of."""
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
+"""They change what an adapter computes, and no shape shows them."""
 Assets = Callable[[Path], None]
 
 
@@ -56,6 +59,21 @@ def write_adapter(weights: dict[str, Any], folder: Path) -> bool:
     adapter = {name: weights[ours] for ours, name in names.items() if ours in weights}
     write_checked_tensors(adapter, folder / ADAPTER_WEIGHTS)
     return all(name in names or _ORIGINAL in name for name in weights)
+
+
+def foreign_adapter(model: Any, folder: Location) -> dict[str, Any]:
+    """One that peft itself has saved, under the names that it has in this model."""
+    peft = sys.modules.get("peft")
+    if peft is None or not isinstance(model, peft.PeftModel):
+        raise InputError(f"{folder} is an adapter, and the task's model has none. Wrap that with peft.get_peft_model")
+    theirs, ours = disk.read_json(folder / ADAPTER_CONFIG), model.active_peft_config.to_dict()
+    for name in _SCALING:
+        if (theirs.get(name) or None) != (ours.get(name) or None):
+            raise InputError(
+                f"{folder} has {name}={theirs.get(name)}, and the task's adapter {ours.get(name)}. Match it"
+            )
+    names = {name: own for own, name in _names(peft, model).items()}
+    return {names.get(name, name): value for name, value in TensorFile(folder / ADAPTER_WEIGHTS).tensors().items()}
 
 
 def read_adapter(folder: Location) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from trainer.storage import disk
 from trainer.storage.locations import Location
 
 WEIGHTS = "model.safetensors"
-SHARD_INDEX = "model.safetensors.index.json"
+_USUAL, _OF_DIFFUSERS = _STEMS = "model", "diffusion_pytorch_model"
 _EXTRA_STATE, _OTHERS = "extra_state", "other_models"
 StateDict = dict[str, Any]
 """Its plain tensors may be `Stored`, which `in_memory` reads."""
@@ -77,7 +77,7 @@ def write_model(
             for name in assets_among({path.name for path in assets.iterdir()}):
                 copy_tree(assets / name, scratch / name)
         if not ((scratch / ADAPTER_CONFIG).exists() and write_adapter(weights, scratch)):
-            _write_state(weights, scratch)
+            _write_state(weights, scratch, _OF_DIFFUSERS if is_of_diffusers(scratch) else _USUAL)
         for name, state in others:
             (scratch / _OTHERS).mkdir(exist_ok=True)
             (own := scratch / _OTHERS / quote(name, safe="").replace(".", "%2E")).mkdir(exist_ok=True)
@@ -88,9 +88,14 @@ def write_model(
         set_aside_if_touched(folder, scratch)
 
 
+def is_of_diffusers(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and b'"_diffusers_version"' in (folder / "config.json").read_bytes()
+
+
 def assets_among(names: set[str]) -> set[str]:
     """Those that `write_model` does not make itself."""
-    ours = (WEIGHTS, _shard("*", "*"), SHARD_INDEX, ADAPTER_WEIGHTS, SUMMARY, _EXTRA_STATE, _OTHERS)
+    weights = (name for stem in _STEMS for name in (_whole(stem), _shard(stem, "*", "*"), _index(stem)))
+    ours = (*weights, ADAPTER_WEIGHTS, SUMMARY, _EXTRA_STATE, _OTHERS)
     return {name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in ours)}
 
 
@@ -111,14 +116,14 @@ def refuse_damage(folder: Location, flaws: list[Flaw]) -> None:
         warn(f"in {folder}, {flaw.text}. If that is not your own change: {MODEL_REMEDY[0].lower()}{MODEL_REMEDY[1:]}")
 
 
-def _write_state(state: StateDict, folder: Path) -> None:
+def _write_state(state: StateDict, folder: Path, stem: str = _USUAL) -> None:
     """What is not a plain tensor goes into a folder of its own, where no other library takes it for weights."""
     plain = {
         name: value
         for name, value in state.items()
         if isinstance(value, Stored) or (isinstance(value, Tensor) and not value.is_sparse)
     }
-    _write_shards(plain, folder)
+    _write_shards(plain, folder, stem)
     if rest := {name: value for name, value in state.items() if name not in plain}:
         tensors: dict[str, Tensor] = {}
         text = json.dumps(tree.encode(rest, "state", tensors))
@@ -127,7 +132,7 @@ def _write_state(state: StateDict, folder: Path) -> None:
         disk.write_text(folder / _EXTRA_STATE / STATE, text)
 
 
-def _write_shards(tensors: StateDict, folder: Path) -> None:
+def _write_shards(tensors: StateDict, folder: Path, stem: str) -> None:
     """One file, or for a large model several and an index, as `transformers` has them."""
     limit, filled = number_from_env("TRAINER_SHARD_MB", 5000) * 1e6, 0
     shards: list[StateDict] = [{}]
@@ -138,21 +143,29 @@ def _write_shards(tensors: StateDict, folder: Path) -> None:
         shards[-1][name] = tensor
         filled += tensor.nbytes
     if len(shards) == 1:
-        write_checked_tensors(tensors, folder / WEIGHTS)
+        write_checked_tensors(tensors, folder / _whole(stem))
         return
-    files = {_shard(f"{number:05d}", f"{len(shards):05d}"): shard for number, shard in enumerate(shards, 1)}
+    files = {_shard(stem, f"{number:05d}", f"{len(shards):05d}"): shard for number, shard in enumerate(shards, 1)}
     for file, shard in files.items():
         write_checked_tensors(shard, folder / file)
     size, homes = sum(t.nbytes for t in tensors.values()), {name: file for file in files for name in files[file]}
-    disk.write_json(folder / SHARD_INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
+    disk.write_json(folder / _index(stem), {"metadata": {"total_size": size}, "weight_map": homes})
 
 
-def _shard(number: str, count: str) -> str:
-    return f"model-{number}-of-{count}.safetensors"
+def _whole(stem: str) -> str:
+    return f"{stem}.safetensors"
+
+
+def _shard(stem: str, number: str, count: str) -> str:
+    return f"{stem}-{number}-of-{count}.safetensors"
+
+
+def _index(stem: str) -> str:
+    return f"{stem}.safetensors.index.json"
 
 
 def has_weights(folder: Location) -> bool:
-    return (folder / WEIGHTS).exists() or (folder / SHARD_INDEX).exists()
+    return any((folder / name(stem)).exists() for stem in _STEMS for name in (_whole, _index))
 
 
 def read_model(folder: Location) -> StateDict:
@@ -174,10 +187,13 @@ def read_model(folder: Location) -> StateDict:
 
 
 def _weight_files(folder: Location) -> list[str]:
-    if not (folder / SHARD_INDEX).exists():
-        return [WEIGHTS]
-    # By their last names, so that the index cannot lead outside the folder.
-    return sorted({Path(file).name for file in disk.read_json(folder / SHARD_INDEX)["weight_map"].values()})
+    for stem in _STEMS:
+        if (index := folder / _index(stem)).exists():
+            # By their last names, so that the index cannot lead outside the folder.
+            return sorted({Path(file).name for file in disk.read_json(index)["weight_map"].values()})
+        if (folder / _whole(stem)).exists():
+            return [_whole(stem)]
+    return [WEIGHTS]
 
 
 def read_others(folder: Location) -> Iterator[tuple[str, StateDict]]:

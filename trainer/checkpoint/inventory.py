@@ -33,7 +33,9 @@ def inventory_of(folder: Path, with_weights: bool = True) -> Inventory:
 
 def _is_weights(name: str) -> bool:
     """Those that the trainer writes. A task's assets may have any name."""
-    return re.fullmatch(r"(.*/)?(adapter_model|model(-\d+-of-\d+)?)\.safetensors", name) is not None
+    return (
+        re.fullmatch(r"(.*/)?(adapter_model|(diffusion_pytorch_)?model(-\d+-of-\d+)?)\.safetensors", name) is not None
+    )
 
 
 def differences(folder: Location, inventory: Inventory) -> Iterator[Flaw]:

@@ -40,6 +40,8 @@ class Mode:
     """Look for silent bugs in the model, the data and the loss, instead of training."""
     profile: tyro.conf.FlagCreatePairsOff[bool] = False
     """Time a few steps and name the bottleneck, instead of training."""
+    find_lr: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Try a range of learning rates and suggest one, instead of training."""
     replay: Annotated[int | None, tyro.conf.arg(metavar="STEP")] = None
     """Show the examples of this step, instead of training."""
 
@@ -86,8 +88,8 @@ def parse(defaults: type[C] | C, words: list[str], program: str | None = None) -
         description=description,
         config=(tyro.conf.DisallowNone,),
     )
-    if mode.check + mode.profile + (mode.replay is not None) > 1:
-        raise InputError("--check, --profile and --replay each run alone. Give one of them")
+    if mode.check + mode.profile + mode.find_lr + (mode.replay is not None) > 1:
+        raise InputError("--check, --profile, --find-lr and --replay each run alone. Give one of them")
     config.validate()
     return config, mode
 

@@ -21,7 +21,8 @@ _COMMON = "data label model out steps epochs batch_size micro_batch_size lr"
 _GROUPS = {
     "data files": "data_weights val_data subset split val_split group_column streaming format encoding "
     "separator header",
-    "the order of examples": "seed balance lanes shuffle_window shuffle_units skip_bad_rows",
+    "the order of examples": "seed balance group_by_length batch_tokens lanes shuffle_window shuffle_units "
+    "skip_bad_rows",
     "the optimizer": "optimizer schedule warmup weight_decay clip ema init_from",
     "speed and memory": "grad_accum precision compile activation_checkpointing workers deterministic same_bits",
     "evaluation and logging": "eval_every val_rows monitor patience log_every histogram_every trackers",

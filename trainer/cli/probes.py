@@ -115,7 +115,7 @@ class Probes:
 
     def _batches(self, size: int, micro: int | None = None) -> Iterator[list[tuple[Any, int]]]:
         """For each `size` training examples, their micro-batches with counts."""
-        config = replace(self._setup.config, batch_size=size, micro_batch_size=micro or size)
+        config = self._setup.config._in_plain_batches(size, micro or size)
         examples = make_examples(self._task, self._setup.train, config, training=True)
         for job, _ in training_jobs(self._task, self._setup.train, config, None):
             yield self._loaded(examples[job])

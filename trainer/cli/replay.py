@@ -46,9 +46,12 @@ def replay(build: Build, config: Config, step: int) -> None:
     allowed_changes(folder, setup.config, setup.fingerprints())  # with other settings it would show other examples
     if not 1 <= step <= (setup.config.steps or 0):
         raise InputError(f"--replay {step} is outside the run, whose steps are 1 to {setup.config.steps}")
-    _refuse_uneven_steps(setup.config.batch_size, folder)
-    first, size = _place_of(step, setup.config.batch_size, folder)
-    job, skipped = _job_of(step, setup, folder), Tally(setup.config.skip_bad_rows, quiet=True)
+    if setup.config.batch_tokens:
+        job, _ = next(islice(training_jobs(setup.task, setup.train, setup.config, None), step - 1, None))
+    else:
+        _refuse_uneven_steps(setup.config.batch_size, folder)
+        job = _job_of(step, setup, folder)
+    first, size, skipped = job.first, len(job.items), Tally(setup.config.skip_bad_rows, quiet=True)
     with borrowed_globals():
         examples = make_examples(setup.task, setup.train, setup.config, training=True).examples(job, skipped)
 

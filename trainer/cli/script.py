@@ -27,7 +27,7 @@ def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> N
     from trainer.loop import train
     from trainer.process.stopping import StoppedAtTheEnd
 
-    if not (mode.check or mode.profile or mode.replay is not None):
+    if not (mode.check or mode.profile or mode.find_lr or mode.replay is not None):
         # A run's output is its folder, so its lines may be lost. A given loop may have more to do after its run.
         with output_may_be_lost(), nullcontext() if loop else suppress(StoppedAtTheEnd):
             (loop or train)(build, config)
@@ -43,6 +43,10 @@ def run(build: Build, config: Config, mode: Mode, loop: Loop | None = None) -> N
         from trainer.cli.replay import replay
 
         replay(build, config, mode.replay)
+    elif mode.find_lr:
+        from trainer.cli.rate_finder import find_rate
+
+        find_rate(build, config, loop or train)
     elif mode.profile:
         from trainer.cli.profile import profile
 

@@ -19,12 +19,15 @@ from trainer.data.placement import map_tensors, to_device
 from trainer.data.readers import Readers
 from trainer.data.records import SKIPPED, Tally
 from trainer.data.workers import Workers, worker_count
+from trainer.errors import InputError
 from trainer.messages import say
 from trainer.parallel.ranks import Ranks
 from trainer.seeding import derive, seed_globals
 from trainer.task import Task
 
 _TRIED_ROWS = 16
+FILLER = -1
+"""In place of the count of a micro-batch that is only there to keep step with the other processes."""
 
 
 class Batches:
@@ -44,6 +47,8 @@ class Batches:
         self._position: Position | None = None
         self._replaced = Tally(config.skip_bad_rows)
         self._handed_out: list[tuple[Any, int]] = []
+        self._fillers: list[Any] = []
+        """This step's, which the task's loss has not been given yet."""
         self.seconds_waited = 0.0
 
     def move_to_the_device(self) -> None:
@@ -86,22 +91,35 @@ class Batches:
             seed_globals(derive(self._config.seed, "batch", self._position["examples"]))
         self.seconds_waited += time.perf_counter() - began
         count, skipped = self._config.batch_size, 0
-        if self._task.count is not None or self._config.skip_bad_rows:
+        if self._task.count is not None or self._config.skip_bad_rows or self._config.batch_tokens:
             count, skipped = map(int, ranks.sum(sum(loaded.counts), loaded.tally.counts[SKIPPED]))
         if skipped:
             self._replaced.take_up({SKIPPED: skipped}, loaded.tally.causes)
-        self._handed_out = []
-        placed = map(self._hand_out, loaded.batches, loaded.counts)
+        self._handed_out, self._fillers = [], []
+        placed = map(self._hand_out, loaded.batches, loaded.counts, loaded.sizes)
         return enumerate(placed, ranks.rank * len(loaded.batches)), count
 
-    def _hand_out(self, batch: Any, count: int) -> Any:
-        self._handed_out = [entry for entry in self._handed_out if not entry[1]]
-        self._handed_out.append((placed := to_device(batch, self._device), count))
+    def _hand_out(self, batch: Any, count: int, size: int) -> Any:
+        self._handed_out = [entry for entry in self._handed_out if entry[1] <= 0]
+        self._handed_out.append((placed := to_device(batch, self._device), count if size else FILLER))
+        self._fillers += [placed] * (size == 0)
         return placed
 
     def count_of(self, batch: Any) -> int | None:
         """Of the last micro-batch, and of this step's without targets. To know all would keep them on the device."""
+        self._fillers = [filler for filler in self._fillers if filler is not batch]
         return next((count for known, count in self._handed_out if known is batch), None)
+
+    def refuse_counted_fillers(self) -> None:
+        if self._fillers:
+            raise InputError(
+                "this step has fewer examples than micro-batches, and the loop does not give its batches to task.loss, "
+                "which leaves out the fillers. Raise --batch-tokens, or lower --grad-accum or the number of processes"
+            )
+
+    @property
+    def examples_drawn(self) -> int:
+        return int(self._position["examples"]) if self._position else 0
 
     def _all_jobs(self) -> Iterator[tuple[Job, Position]]:
         if self._jobs is None:
@@ -113,11 +131,12 @@ class Batches:
         return self._loaded
 
     def _load(self) -> Iterator[tuple[Loaded, Position]]:
-        config, drawn = self._config, self._position["examples"] if self._position else 0
+        config = self._config
+        done = (self._position or {}).get("batches", self.examples_drawn // config.batch_size)
         rest = self._all_jobs()
         jobs = iter(lambda: self._next_job.pop() if self._next_job else next(rest), None)
         # The workers stop at the run's last batch, unless the loop asks for more: one more could cost a whole window.
-        if (planned := (config.steps or 0) - drawn // config.batch_size) > 0:
+        if (planned := (config.steps or 0) - done) > 0:
             yield from self._workers.run(itertools.islice(jobs, planned))
         yield from self._workers.run(jobs)
 

@@ -51,6 +51,8 @@ class Job:
     """For each row of a stream, those that stand in for it if it is corrupt."""
     epoch: int | None = None
     """Where it does not follow from the place."""
+    edges: Sequence[int] | None = None
+    """Of this process's micro-batches, where the items are a whole step's and its size varies."""
 
 
 @dataclass
@@ -90,8 +92,12 @@ class Examples:
     def __getitem__(self, job: Job) -> Loaded:
         loaded = Loaded(Tally(self.skip_bad, quiet=True))
         try:
-            for start in range(0, len(job.items), self.micro_batch_size):
-                self._load(job, start, loaded)
+            even = range(0, len(job.items) + self.micro_batch_size, self.micro_batch_size)
+            for start, stop in itertools.pairwise(job.edges or even):
+                # Every process needs as many micro-batches, so an empty one gets a filler, which counts for nothing.
+                self._load(job, *((start, stop) if start < stop else (0, 1)), loaded)
+                if start == stop:
+                    loaded.sizes[-1] = loaded.counts[-1] = 0
         except TrainerError as error:
             # Raised in a worker, its message would reach the user wrapped in a traceback.
             loaded.error = error
@@ -111,8 +117,8 @@ class Examples:
         own_transform = self.transform is not None and not isinstance(self.transform, SeededTransform)
         return own_transform or (self.rows is not None and self.rows.may_draw)
 
-    def _load(self, job: Job, start: int, loaded: Loaded) -> None:
-        items = job.items[start : start + self.micro_batch_size]
+    def _load(self, job: Job, start: int, stop: int, loaded: Loaded) -> None:
+        items = job.items[start:stop]
         size, batch = len(items), None
         if self.rows is not None and self.whole_batches:
             places = range(job.first + start, job.first + start + size)
@@ -121,7 +127,7 @@ class Examples:
         elif self.rows is not None and self.transform is None and self.collate is None and not self._would_round:
             batch = self.rows.stacked(items)
         if batch is None:
-            spares = job.spares[start : start + self.micro_batch_size]
+            spares = job.spares[start:stop]
             if not (examples := self.examples(Job(items, job.first + start, spares), loaded.tally)):
                 return
             if self.collate:

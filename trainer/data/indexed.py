@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from trainer.seeding import permutation
+from trainer.seeding import derive, permutation
 
 
 def is_hugging_face(data: Any) -> bool:
@@ -26,6 +26,8 @@ class Rows:
     fingerprint: str | None = None
     checksums: np.ndarray | None = None
     """Of each row's content, once they have been computed."""
+    weights: np.ndarray | None = None
+    lengths: np.ndarray | None = None
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -47,6 +49,10 @@ class Rows:
 
     def labels(self, key: str | int) -> Sequence[Any]:
         return [self.row(index)[key] for index in range(len(self))]
+
+    def lengths_of(self, key: str) -> Any:
+        """Of a column of sequences, or of their lengths."""
+        return [len(value) if np.ndim(value) or isinstance(value, str) else value for value in self.labels(key)]
 
 
 class _TorchRows(Rows):
@@ -83,6 +89,14 @@ class _ArrowRows(Rows):
             return super().labels(key)
         return self.data.with_format(None).select_columns([key])[:][key]
 
+    def lengths_of(self, key: str) -> Any:
+        import pyarrow.compute
+
+        if key not in self.data.column_names or not hasattr(self.data.data.column(key).type, "value_type"):
+            return super().lengths_of(key)
+        tables = self.data.with_format("arrow").select_columns([key]).iter(10_000)
+        return np.concatenate([pyarrow.compute.list_value_length(table[key]).to_numpy() for table in tables])
+
 
 def _all_numeric(data: Any) -> bool:
     """Whether every column holds numbers or lists of them, none missing: NumPy would turn a gap into NaN."""
@@ -102,7 +116,8 @@ class Selection(Rows):
         super().__init__(data)
         self._indices, self.may_draw, self.counts = indices, data.may_draw, data.counts
         self.stacks_as_float32 = data.stacks_as_float32
-        self.checksums = None if data.checksums is None else data.checksums[indices]
+        for name in ("checksums", "weights", "lengths"):
+            setattr(self, name, None if (values := getattr(data, name)) is None else values[indices])
         self.fingerprint = data.fingerprint and f"{data.fingerprint}[{len(indices)}]"
 
     def __len__(self) -> int:
@@ -137,8 +152,15 @@ def as_rows(data: Any) -> Rows:
 class IndexedOrder:
     """An endless sequence of row numbers: one permutation after another, each decided by the seed and the epoch."""
 
-    def __init__(self, size: int, seed: int, labels: Sequence[Any] | None = None, examples: int = 0) -> None:
-        self.size, self._seed, self.examples = size, seed, examples
+    def __init__(
+        self,
+        size: int,
+        seed: int,
+        labels: Sequence[Any] | None = None,
+        examples: int = 0,
+        weights: np.ndarray | None = None,
+    ) -> None:
+        self.size, self._seed, self.examples, self._weights = size, seed, examples, weights
         self._classes = None if labels is None else _rows_by_class(labels)
         self._newest_epoch, offset = divmod(examples, size)
         self._ahead = self._epoch(self._newest_epoch)[offset:]
@@ -156,6 +178,12 @@ class IndexedOrder:
 
     def _epoch(self, epoch: int) -> np.ndarray:
         order = permutation(self.size, self._seed, "epoch", epoch)
+        if self._weights is not None:
+            # Evenly spaced draws over the shuffled weights give each row its expected count, rounded up or down.
+            edges, offset = np.cumsum(self._weights[order]), derive(self._seed, "offset", epoch) / 2**63
+            points = (np.arange(self.size) + offset) * (edges[-1] / self.size)
+            drawn = np.searchsorted(edges, np.minimum(points, np.nextafter(edges[-1], 0)), side="right")
+            return order[drawn][permutation(self.size, self._seed, "drawn", epoch)]
         if self._classes is None:
             return order
         # Classes take turns, and each goes through all its rows before it repeats one.

@@ -2,17 +2,20 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainer.config import Config
 from trainer.data import SOURCE, WEIGHTS
 from trainer.data.checksums import rows_fingerprint
+from trainer.data.fingerprint import digest
 from trainer.data.holdout import hold_out
 from trainer.data.indexed import Rows, as_rows
 from trainer.data.mixture import Mixture
+from trainer.data.sampling import attach_to, for_each_example
 from trainer.data.stream import Stream, own_shards
 from trainer.errors import InputError
 from trainer.task import Task
@@ -23,13 +26,16 @@ StreamReader = Callable[[Any], Stream] | None
 """In place of the usual way to read a stream, which a stored run may not have."""
 
 
-def open_data(task: Task, as_stream: StreamReader = None) -> tuple[Data, dict[str, Single]]:
+def open_data(
+    task: Task, as_stream: StreamReader = None, config: Config | None = None
+) -> tuple[Data, dict[str, Single]]:
     """The training data, and the validation sets by name. A task's only set has the empty name."""
     train: Data
     if isinstance(mixture := task.train_data, Mixture):
         train = replace(mixture, sources={n: _single(d, f"source {n!r}", None) for n, d in mixture.sources.items()})
     else:
         train = _single(task.train_data, "train_data", as_stream)
+    attach_to(train, task, config)
     given, sets = task.val_data, dict[str, Single]()
     if isinstance(given, Mapping):
         if odd := [name for name in given if not isinstance(name, str) or not re.fullmatch(r"[^/:]+", name)]:
@@ -58,28 +64,17 @@ def _is_holdout(data: Any) -> bool:
 
 def _split(data: Single, task: Task) -> tuple[Single, Single]:
     if isinstance(data, Rows):
-        return hold_out(data, _groups_of(data, task.groups), task.label)
+        return hold_out(data, for_each_example(data, task.groups, "groups"), task.label)
     if task.groups is not None:
         raise InputError("the task's groups need indexed data. Filter the stream into train_data and val_data yourself")
     return data.split()
-
-
-def _groups_of(rows: Rows, groups: Any) -> Sequence[Any] | None:
-    if isinstance(groups, str):
-        try:
-            return rows.labels(groups)
-        except (LookupError, TypeError) as error:
-            raise InputError(f"the rows have no {groups!r}, which the task's groups names. Name a column") from error
-    if groups is not None and len(groups) != len(rows):
-        raise InputError(f"the task has {len(groups):,} groups for {len(rows):,} examples. Give one for each example")
-    return groups
 
 
 def _single(data: Any, name: str, as_stream: StreamReader) -> Single:
     if isinstance(data, Mixture):
         raise InputError(f"the task's {name} is a mixture, which has no end. Give its sources as a dict, by name")
     if isinstance(data, DataLoader):
-        raise InputError(f"the task's {name} is a DataLoader, and the trainer makes its own. Give it loader.dataset")
+        raise InputError(f"the task's {name} is a DataLoader. Give it loader.dataset")
     if isinstance(data, Mapping):
         raise InputError(f"the task's {name} is a mapping with the keys {list(data)[:8]}. Give it one split, or rows")
     is_stream = isinstance(data, IterableDataset | Stream) or not hasattr(data, "__len__")
@@ -116,10 +111,13 @@ def fingerprint(data: Single) -> str:
     return rows_fingerprint(data)
 
 
-def fingerprints(train: Data, val: dict[str, Single]) -> dict[str, Any]:
+def fingerprints(train: Data, val: dict[str, Single], by_length: bool = False) -> dict[str, Any]:
     """A mixture's sources stand apart, so that a resume can add one, drop one, or change their weights."""
     if not isinstance(train, Mixture):
-        return {"train": fingerprint(train), "val": validation_fingerprint(val)}
+        weights = getattr(train, "weights", None)
+        drawn = "" if weights is None else f", weights {digest([weights])}"
+        drawn += f", lengths {digest([getattr(train, 'lengths', None)])}" * by_length
+        return {"train": fingerprint(train) + drawn, "val": validation_fingerprint(val)}
     sources = {SOURCE + name: fingerprint(source) for name, source in train.sources.items()}
     return {"train": "a mixture", "val": validation_fingerprint(val), WEIGHTS: train.shares} | sources
 

@@ -4,21 +4,28 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from trainer.config import Config
+from trainer.data.by_length import OrderFrom, batches_by_length, steps_for
 from trainer.data.examples import Job
 from trainer.data.indexed import IndexedOrder, Rows
 from trainer.data.lane_order import LaneOrder
 from trainer.data.mixture import Mixture, share_out
 from trainer.data.opening import Data, singles
 from trainer.data.readers import Readers
+from trainer.data.sampling import balancing_weights
 from trainer.data.slots import Drawn, Slots
 from trainer.errors import InputError
 from trainer.parallel.ranks import Ranks
+from trainer.rules import current_rules
 from trainer.seeding import derive
 from trainer.task import Task
 
+EARLIER_STEPS = "steps on this data before --init-from"
 Position = dict[str, Any]
 """Where the data stands after a batch, as a checkpoint holds it."""
 
@@ -36,15 +43,57 @@ def training_jobs(
         raise InputError("--balance needs indexed data with classes (in your own Task, its `label`). Drop the flag")
     ranks, readers, examples = ranks or Ranks(alone=True), readers or Readers(), position["examples"] if position else 0
     order: Any
+    config = _with_the_orders_seed(config)
     if isinstance(data, Rows):
-        labels = data.labels(task.label) if config.balance and task.label is not None else None
-        return _indexed_jobs(IndexedOrder(len(data), config.seed, labels, examples), config.batch_size, ranks)
+        order_from = _indexed_order(task, data, config)
+        if data.lengths is None or not (config.group_by_length or config.batch_tokens):
+            return _indexed_jobs(order_from(examples), config.batch_size, ranks)
+        return _jobs_by_length(order_from, data.lengths, config, position or {"examples": 0}, ranks)
     if isinstance(data, Mixture):
         order = _MixtureOrder(data, config, position, ranks, readers)
     else:
         order = data.own_order(config, position) or LaneOrder(data, config, task.label, position, ranks, readers)
     readers.start()
     return _filled_jobs(order, examples, config, ranks)
+
+
+def _with_the_orders_seed(config: Config) -> Config:
+    """A run that starts from another's weights and has its data must not have its order too."""
+    earlier = current_rules().decisions.get(EARLIER_STEPS)
+    return replace(config, seed=derive(config.seed, "after", earlier)) if earlier else config
+
+
+def _indexed_order(task: Task, rows: Rows, config: Config) -> OrderFrom:
+    labels = rows.labels(task.label) if config.balance and task.label is not None else None
+    weights = rows.weights if labels is None else balancing_weights(labels)
+    if weights is not None and not weights.any():
+        raise InputError("the task's weights are 0 for all that the holdout leaves. Give more examples a weight")
+    return partial(IndexedOrder, len(rows), config.seed, labels if weights is None else None, weights=weights)
+
+
+def steps_of_epochs(task: Task, rows: Rows, config: Config) -> int:
+    """With --batch-tokens they follow from the order."""
+    assert rows.lengths is not None and config.epochs
+    config = _with_the_orders_seed(config)
+    return steps_for(config.epochs or 0, _indexed_order(task, rows, config), rows.lengths, config)
+
+
+def _jobs_by_length(
+    order_from: OrderFrom, lengths: np.ndarray, config: Config, position: Position, ranks: Ranks
+) -> Iterator[tuple[Job, Position]]:
+    first, accumulation = position["examples"], config.grad_accum or 1
+    for number, rows in enumerate(
+        batches_by_length(order_from, lengths, config, first), position.get("batches", 0) + 1
+    ):
+        after = {"kind": "indexed", "examples": first + len(rows)}
+        if config.batch_tokens:
+            parts = accumulation * ranks.size
+            edges = [-(-part * len(rows) // parts) for part in range(parts + 1)][ranks.rank * accumulation :]
+            yield Job(rows, first, edges=edges[: accumulation + 1]), after | {"batches": number}
+        else:
+            mine = Slots(0, len(rows), ranks.rank, ranks.size).mine
+            yield Job(rows[mine.start : mine.stop], first + mine.start), after
+        first += len(rows)
 
 
 def _indexed_jobs(order: IndexedOrder, size: int, ranks: Ranks) -> Iterator[tuple[Job, Position]]:

@@ -35,7 +35,8 @@ def upgrade_record(record: Json) -> Json:
     """config.json. A run from before there were fast paths goes on without them, since they round otherwise."""
     older: Json = {"order": 1, "defaults": 1, "choices": {"adds_fast_paths": False}}
     older["trains_with_assets"] = bool(record["recipe"])
-    return record | {key: value for key, value in older.items() if key not in record}
+    settings = {"group_by_length": False, "batch_tokens": None} | record["settings"]
+    return record | {key: value for key, value in older.items() if key not in record} | {"settings": settings}
 
 
 def lineage(record: Json | None) -> Json:

@@ -83,8 +83,9 @@ def make_plugin(config: Config, accumulation: int, precision: str) -> DeepSpeedP
         raise InputError("mics_shard_size is not supported. Take it out, or use accelerate_configs/hsdp.yaml")
     # Or Accelerate would put DeepSpeed's own Adam in the optimizer's place, whatever that was.
     settings["zero_force_ds_cpu_optimizer"] = False
-    micro = config.batch_size // (accumulation * int(os.environ.get("WORLD_SIZE", 1)))
-    for key, ours in (("train_micro_batch_size_per_gpu", micro), ("train_batch_size", config.batch_size)):
+    parts = accumulation * int(os.environ.get("WORLD_SIZE", 1))
+    micro = max(config.batch_size // parts, 1)
+    for key, ours in (("train_micro_batch_size_per_gpu", micro), ("train_batch_size", micro * parts)):
         if settings.get(key, "auto") not in ("auto", ours):
             raise InputError(f'the DeepSpeed file\'s {key} is {settings[key]}, and ours is {ours}. Set it to "auto"')
         settings[key] = ours

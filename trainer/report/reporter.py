@@ -5,8 +5,9 @@ import json
 import math
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +23,27 @@ from trainer.messages import warn
 from trainer.parallel.piece import Piece
 from trainer.parallel.ranks import Ranks
 from trainer.report import metrics
+from trainer.report.audio import Audio, as_audio
 from trainer.report.console import Console
 from trainer.report.histograms import Histogram, histograms_of
 from trainer.report.tensorboard import TensorBoard, read_back
 from trainer.report.trackers import Trackers
 
 
+def one_by_one(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The entries of a list of images, sounds or texts get numbered tags."""
+    for tag, value in values.items():
+        if audio := as_audio(value):
+            yield tag, audio
+        elif isinstance(value, list | tuple) and not any(isinstance(item, Number) for item in value):
+            yield from one_by_one({f"{tag}/{number}": item for number, item in enumerate(value)})
+        else:
+            yield tag, value
+
+
 def loggable(tag: str, value: Any) -> Any:
-    """A number, a text, an image or a histogram. Every process calls this, since each may hold only a part."""
-    if isinstance(value, int | str | Image | Histogram):
+    """A number, a text, an image, a sound or a histogram. Every process calls this, since each may hold only a part."""
+    if isinstance(value, int | str | Image | Audio | Histogram):
         return value
     if hasattr(value, "savefig"):  # matplotlib's, which need not be installed
         value.savefig(png := io.BytesIO(), format="png")
@@ -45,7 +58,8 @@ def loggable(tag: str, value: Any) -> Any:
         return float(whole.item() if hasattr(whole, "item") else whole)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"cannot log {tag!r}: {error}. Give a number, a text, a tensor, a PIL image or a matplotlib figure"
+            f"cannot log {tag!r}: {error}. Give a number, a text, a tensor, a PIL image, a matplotlib figure, or "
+            "a sound as (samples, rate)"
         ) from error
 
 
@@ -75,6 +89,7 @@ class Reporter:
                 if record["step"] >= purge_from:
                     self._tensorboard.log(record["step"], metrics.values_in(record))
             self._tensorboard.log(step, {"config": json.dumps(settings(config), indent=1, ensure_ascii=False)})
+            self._tensorboard.log_settings(step, settings(config))
             self._trackers = Trackers(config.trackers, folder, settings(config), records, step)
             self.console = stack.enter_context(closing(Console(step, config.steps or 0)))
             self._open = stack.pop_all()
@@ -82,6 +97,10 @@ class Reporter:
     def close(self, error: BaseException | None) -> None:
         with self._open:
             self._trackers.close(error)
+
+    def draw(self, step: int, values: Mapping[str, float]) -> None:
+        """In TensorBoard alone."""
+        self._tensorboard.log(step, values)
 
     def lines_of(self, step: int) -> int:
         return self._lines[step]

@@ -19,8 +19,8 @@ class Speed:
 
     _pauses = 0
 
-    def __init__(self, accelerator: Accelerator, batch_size: int, counts_tokens: bool, flops: float | None) -> None:
-        self._accelerator, self._batch_size, self._counts_tokens = accelerator, batch_size, counts_tokens
+    def __init__(self, accelerator: Accelerator, counts_tokens: bool, flops: float | None) -> None:
+        self._accelerator, self._counts_tokens, self._examples = accelerator, counts_tokens, 0
         self.flops = flops
         self._since, self._steps, self._count, self._waited = time.perf_counter(), 0, 0, 0.0
         self._steps_seen, self._total_waited = 0, 0.0
@@ -31,10 +31,11 @@ class Speed:
     def start(self) -> None:
         self._since = self._last_step_end = time.perf_counter()
 
-    def step(self, count: int, total_waited: float) -> None:
+    def step(self, count: int, examples: int, total_waited: float) -> None:
         now, waited = time.perf_counter(), total_waited - self._total_waited
         self._steps, self._count, self._waited = self._steps + 1, self._count + count, self._waited + waited
         self._steps_seen, self._total_waited = self._steps_seen + 1, total_waited
+        self._examples += examples
         if self._steps_seen > 1:  # the first step also starts the workers and fills the window
             self._steady_seconds += now - self._last_step_end
             self._steady_waited += waited
@@ -77,7 +78,7 @@ class Speed:
         accelerator, seconds = self._accelerator, time.perf_counter() - self._since
         figures = {
             "perf/step_seconds": seconds / self._steps,
-            "perf/examples_per_second": self._steps * self._batch_size / seconds,
+            "perf/examples_per_second": self._examples / seconds,
             "perf/data_wait": self._waited / seconds,
             "perf/peak_memory_mb": peak_memory(accelerator.device) / 2**20,
         }
@@ -91,4 +92,5 @@ class Speed:
             if peak := peak_rate(device_name(accelerator.device), accelerator.mixed_precision):
                 figures["perf/mfu"] = figures["perf/flops_per_second"] / (peak * accelerator.num_processes)
         self._since, self._steps, self._count, self._waited = time.perf_counter(), 0, 0, 0.0
+        self._examples = 0
         return figures

@@ -17,8 +17,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from PIL.Image import Image
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
+from tensorboard.plugins.hparams import metadata as hparams
+from tensorboard.plugins.hparams import plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from trainer.report.audio import Audio
 from trainer.report.histograms import Histogram
 
 # A run on an object store sends its open file again with each checkpoint.
@@ -42,12 +45,34 @@ class TensorBoard:
         self._write(file_version="brain.Event:2")
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
+        self._log(step, [_value(tag, value) for tag, value in values.items()])
+
+    def _log(self, step: int, encoded: list[Any]) -> None:
         if self._bytes.tell() > _LARGEST_FILE:
             self.close()
             self._begin_a_file()
-        encoded = (_value(tag, value) for tag, value in values.items())
         new = [value for value in encoded if value not in self._logged_again.get(step, ())]
         self._write(step=step, summary=summary_pb2.Summary(value=new))
+
+    def log_settings(self, step: int, settings: Mapping[str, Any]) -> None:
+        """For the HParams table, which takes its figures from the scalars."""
+        session = plugin_data_pb2.SessionStartInfo(group_name=str(settings["out"]))
+        for name, value in settings.items():
+            if isinstance(value, bool):
+                session.hparams[name].bool_value = value
+            elif isinstance(value, int | float):
+                session.hparams[name].number_value = value
+            elif value not in (None, []):
+                session.hparams[name].string_value = str(value).encode(errors="replace").decode()
+        described = hparams.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_start_info=session))
+        self._log(
+            step,
+            [
+                summary_pb2.Summary.Value(
+                    tag=hparams.SESSION_START_INFO_TAG, metadata=described, tensor=hparams.NULL_TENSOR
+                )
+            ],
+        )
 
     def log_again(self, step: int, media: list[Any]) -> None:
         """What `read_back` gave for a step that was purged. What the resumed run repeats of it is left out."""
@@ -91,6 +116,10 @@ def _value(tag: str, value: Any) -> Any:
         value.convert("RGB").save(png := io.BytesIO(), "PNG")
         image = summary.Image(height=value.height, width=value.width, colorspace=3, encoded_image_string=png.getvalue())
         return summary.Value(tag=tag, image=image)
+    if isinstance(value, Audio):
+        sizes = {"sample_rate": value.rate, "num_channels": value.channels, "length_frames": value.frames}
+        audio = summary.Audio(encoded_audio_string=value.wav, content_type="audio/wav", **sizes)
+        return summary.Value(tag=tag, audio=audio)
     if isinstance(value, Histogram):
         edges = np.linspace(value.low, value.high, len(value.counts) + 1).tolist()
         # TensorBoard takes a bin's left edge from the bin before, so an empty one goes first.

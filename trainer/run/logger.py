@@ -19,7 +19,7 @@ from trainer.process.signals import Interrupted
 from trainer.report.flops import counting_flops
 from trainer.report.histograms import histograms_of
 from trainer.report.metrics import monitored
-from trainer.report.reporter import Reporter, loggable
+from trainer.report.reporter import Reporter, loggable, one_by_one
 from trainer.report.speed import Speed
 from trainer.rules import current_rules
 from trainer.run.assets import write_assets
@@ -38,7 +38,7 @@ class RunLogger:
         self._fast_paths = fast_paths
         self._opened, self._learners, self._step_log, self._batches = opened, learners, step_log, batches
         task = opened.setup.task
-        self.speed = Speed(opened.accelerator, opened.setup.config.batch_size, task.count is not None, task.flops)
+        self.speed = Speed(opened.accelerator, task.count is not None, task.flops)
         self._reporter: Reporter | None = None
         self._flop_hooks = ExitStack()
         self._flop_counts: list[int] = []
@@ -64,7 +64,10 @@ class RunLogger:
         parts.append("deterministic" if is_deterministic(config) else "not deterministic")
         say(" | ".join(part for part in parts if part != "single"))
         split = f"{config.micro_batch_size} micro × {config.grad_accum} accumulation × {processes}"
-        say(f"batch {config.batch_size} = {split} | {config.steps:,} steps")
+        batch = f"batch {config.batch_size} = {split}"
+        if config.batch_tokens:
+            batch = f"batch of up to {config.batch_tokens:,} tokens in {config.grad_accum} accumulation × {processes}"
+        say(f"{batch} | {config.steps:,} steps")
         if config.same_bits:
             micro_batches = (config.grad_accum or 1) * launch["processes"]
             counts = listing([str(count) for count in range(1, micro_batches + 1) if micro_batches % count == 0])
@@ -96,6 +99,7 @@ class RunLogger:
         if self.speed.flops is None and not self._opened.setup.config.compile:  # hooks would be compiled in
             self._flop_counts = self._flop_hooks.enter_context(counting_flops(self._opened.setup.task.model))
         self.speed.start()
+        self._examples_before = self._batches.examples_drawn
 
     def _begin_on_main(self, checkpoint: Checkpoint | None, choices: dict[str, Any], edits: list[Any]) -> None:
         opened, launch = self._opened, self._launch()
@@ -129,7 +133,9 @@ class RunLogger:
         if self._flop_counts and count:
             self.speed.flops = sum(self._flop_counts) * self._opened.ranks.size / count
         self._flop_counts = []
-        self.speed.step(count, self._batches.seconds_waited)
+        drawn = self._batches.examples_drawn
+        self.speed.step(count, drawn - self._examples_before, self._batches.seconds_waited)
+        self._examples_before = drawn
         if self._reporter:
             self._reporter.console.advance(step)
 
@@ -141,9 +147,15 @@ class RunLogger:
         self.log(step, means | dict(values) | speed)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        plain = {tag: loggable(tag, value) for tag, value in values.items()}
+        plain = {tag: loggable(tag, value) for tag, value in one_by_one(values)}
         if self._reporter and plain:
             self._reporter.log(step, plain)
+
+    def log_the_final_figures(self, step: int) -> None:
+        """Those of `model/`, which need not be the last step's."""
+        if self._reporter:
+            validation = (self._opened.folder.summary() or {}).get("validation", {})
+            self._reporter.draw(step, {f"final/{tag.removeprefix('val/')}": value for tag, value in validation.items()})
 
     def lines_of(self, step: int) -> int:
         return self._reporter.lines_of(step) if self._reporter else 0

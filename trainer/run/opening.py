@@ -27,7 +27,7 @@ from trainer.run.choices import with_earlier_choices
 from trainer.run.folder import RunFolder
 from trainer.run.fresh import begin_afresh
 from trainer.run.mirror import Mirror
-from trainer.run.warm_start import warm_start
+from trainer.run.warm_start import decide_on_another_order, warm_start
 from trainer.storage import disk
 from trainer.storage.locations import Location, local_copy, location
 from trainer.storage.shared_disk import comes_into_view
@@ -88,13 +88,17 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         names_the_micro_batch, resumes = config.micro_batch_size is not None, ranks.on_main(folder.has_progress)
         if resumes:
             refuse_other_first_weights(config, record)
-        may_split = not (config.micro_batch_size or config.grad_accum or config.same_bits or read_launch().accumulation)
+        is_split = config.micro_batch_size or config.grad_accum or read_launch().accumulation
+        may_split = not (is_split or config.same_bits or config.batch_tokens)
         config = with_earlier_choices(config, accelerator, record)
         earlier = _earlier(mirror.stored if mirror else folder, config, ranks)
         accumulation, as_stream = accelerator.gradient_accumulation_steps, stream_reader(record)
+        once_opened = None if resumes or not ranks.is_main else decide_on_another_order
         setup = ranks.main_first(
-            lambda: set_up(build, config, earlier, accumulation, ranks.size, as_stream), rules.decisions
+            lambda: set_up(build, config, earlier, accumulation, ranks.size, as_stream, once_opened), rules.decisions
         )
+        if setup.config.init_from is not None:  # a recipe may have found one
+            init_from = init_from or location(setup.config.init_from).absolute()
         if not resumes and init_from is None:
             ranks.each(lambda: refuse_a_trained_model(setup.task.model, build))
         epochs, length_flag = config.epochs, "--steps" if config.epochs is None else "--epochs"

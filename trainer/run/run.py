@@ -16,6 +16,7 @@ from trainer.errors import InputError, Stopped, TrainerError
 from trainer.parallel import same_bits
 from trainer.parallel.accelerator import TrainerAccelerator
 from trainer.parallel.models import strategy_of
+from trainer.parallel.optimizer import plain_optimizer
 from trainer.parallel.ranks import Ranks
 from trainer.process import phases
 from trainer.process.signals import Interrupted
@@ -41,6 +42,7 @@ from trainer.training.fast_paths import FastPaths
 from trainer.training.guard import Guard
 from trainer.training.learners import Learners
 from trainer.training.loop_checks import LoopChecks
+from trainer.training.own_schedule import OwnSchedule, following_rates, other_rates, schedule_of
 from trainer.training.reuse import note_as_trained
 from trainer.training.schedulers import refuse_changed_rate
 from trainer.training.step_log import StepLog
@@ -70,6 +72,7 @@ class Run:
             raise InputError("Run needs the accelerator that trainer.make_accelerator(config) gives. Use that one")
         self._cleanup, self._device, self._status = ExitStack(), accelerator.device, LoopStatus()
         self._restored: Saver | None = None
+        self._schedule: OwnSchedule | None = None
         self._evaluate: Callable[[int], object] | None = None
         self._must_stop = self._has_closed_the_step = self._may_cut_off_evaluation = self.wants_save = False
         folder, alone = RunFolder(Path(config.out).absolute()), accelerator.num_processes == 1
@@ -149,7 +152,8 @@ class Run:
         `named` are further models and optimizers, and anything else with a state_dict. They are saved too.
         """
         opened, learners, enter = self._opened, self._learners, self._cleanup.enter_context
-        learners.attach(model, optimizer, named)
+        self._schedule = None if other_rates() else schedule_of(plain_optimizer(optimizer))
+        learners.attach(model, optimizer, named | ({"scheduler": self._schedule.scheduler} if self._schedule else {}))
         self._cleanup.callback(self._fast_paths.close)
         examination, best = Examination(opened, learners), self._evaluator.best
         if not opened.resumes:
@@ -175,6 +179,9 @@ class Run:
         enter(setting(opened.setup.loss, "on_first_training_call", partial(self._check_the_loss, examination)))
         learners.start_averages(checkpoint)
         self._checks.start()
+        if self._schedule:
+            self._schedule.read_the_groups()
+            enter(following_rates(self._schedule.rate))
         self._require_no_stop()
         self._logger.begin(checkpoint, choices, examination.changes)
         self._require_no_stop()
@@ -323,6 +330,7 @@ class Run:
         """Whether this optimizer may step; by default the first. If not, weights and buffers stay as they were."""
         self._require_restore()
         self._checks.before_the_step(self._status.step)
+        self._data.refuse_counted_fillers()
         if self.config.same_bits:  # or what is drawn next would follow each process's last micro-batch
             seed_globals(derive(self.config.seed, "guard", self._status.step, self._guard.calls), self._device)
         self._logger.log_histograms(self._status.step + 1)
@@ -340,6 +348,8 @@ class Run:
         self._must_stop, self.wants_save = stops > 0, overdue > 0
         self._step_log.add(entry)
         self._learners.end_step(status.step)
+        if self._schedule:
+            self._schedule.step()
         self._logger.end_step(status.step, count)
         if status.steps_since_start == 1:
             self._evaluator.expect_monitor_among(entry.names())
@@ -351,7 +361,7 @@ class Run:
         return step == self.config.steps or (every > 0 and step % every == 0)
 
     def log(self, step: int, values: Mapping[str, Any] | None = None) -> None:
-        """Log the means since the last call, and `values` by tag: numbers, texts, images, figures and tensors."""
+        """Log the means since the last call, and `values` by tag: numbers, texts, images, audio, plots and tensors."""
         self._logger.log_means(step, values or {})
 
     def evaluate(self, step: int) -> dict[str, float]:
@@ -387,4 +397,5 @@ class Run:
             with self._saver.final_state() as last:
                 self._logger.end()
                 write_final_model(self._opened, self._learners, last, step, self._evaluator.best)
+            self._logger.log_the_final_figures(step)
         return result_of(self._opened, step)

@@ -1,8 +1,12 @@
 """--init-from: the first weights come from another run."""
 
+import re
+from contextlib import suppress
+
 import torch
 from torch import nn
 
+from trainer.checkpoint.adapter import ADAPTER_WEIGHTS, foreign_adapter
 from trainer.checkpoint.export import (
     StateDict,
     checkpoint_others,
@@ -12,17 +16,23 @@ from trainer.checkpoint.export import (
     read_others,
     refuse_damage,
 )
-from trainer.checkpoint.inventory import SUMMARY, Flaw, model_flaws
+from trainer.checkpoint.inventory import SUMMARY, Flaw, model_flaws, read_summary
 from trainer.checkpoint.manifest import MANIFEST, list_checkpoints
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.store import shared_damage
+from trainer.config import Config
+from trainer.data import SOURCE
+from trainer.data.opening import Data, Single, fingerprints
+from trainer.data.orders import EARLIER_STEPS
 from trainer.errors import InputError, refuse_other_names
 from trainer.lazy import deferred
 from trainer.lazy.stored import Stored, whole
 from trainer.messages import say
 from trainer.parallel.naming import state_dict_names
 from trainer.parallel.ranks import Ranks
+from trainer.rules import current_rules
 from trainer.run.folder import RunFolder
+from trainer.storage import disk
 from trainer.storage.locations import Location, location
 from trainer.task import Task
 from trainer.training.learners import Learners
@@ -57,11 +67,31 @@ def _weights_of(path: Location) -> Location:
         return path
     if (run.model / SUMMARY).exists() or (run.record() is None and has_weights(run.model)):
         return run.model
-    if (path / SUMMARY).exists() or has_weights(path):
+    if (path / SUMMARY).exists() or has_weights(path) or (path / ADAPTER_WEIGHTS).exists():
         return path
     if checkpoints := list_checkpoints(run.where_it_counts().checkpoints):
         return checkpoints[max(checkpoints)]
     raise InputError(f"{path} holds no trained weights. Give a run folder with a checkpoint, or an exported model")
+
+
+def decide_on_another_order(config: Config, train: Data, val: dict[str, Single]) -> None:
+    """Where the weights come from a run on this data, whose first batches they have seen."""
+    current_rules().decisions.pop(EARLIER_STEPS, None)
+    if config.init_from is None:
+        return
+    found = _weights_of(location(config.init_from).absolute()).resolve()
+    is_a_checkpoint = re.fullmatch(r"step-\d+", found.name) is not None
+    is_of_a_run = is_a_checkpoint or (found.name == "model" and (found / SUMMARY).exists())
+    record = None
+    with suppress(InputError):  # a run whose record is lost is told to go on in this way
+        record = RunFolder(found.parent.parent if is_a_checkpoint else found.parent).record() if is_of_a_run else None
+    if not record or (not is_a_checkpoint and read_summary(found) is None):
+        return
+    ours = fingerprints(train, val, bool(config.group_by_length or config.batch_tokens))
+    if any(record["data"].get(key) == ours[key] != "a mixture" for key in ours if key.startswith(("train", SOURCE))):
+        steps = int(found.name.removeprefix("step-")) if is_a_checkpoint else disk.read_json(found / SUMMARY)["step"]
+        current_rules().decisions[EARLIER_STEPS] = steps + record.get("decisions", {}).get(EARLIER_STEPS, 0)
+        say("the weights are from a run on this data, so it is shuffled anew")
 
 
 def warm_start_others(learners: Learners, path: Location, ranks: Ranks) -> None:
@@ -86,11 +116,12 @@ def warm_start_others(learners: Learners, path: Location, ranks: Ranks) -> None:
 def warm_start(task: Task, path: Location, ranks: Ranks) -> None:
     """Only the last layer may differ, in its number of outputs: new classes get a new head."""
     model, new_head = task.model, task._hints.new_head
-    weights, ours = weights_at(path, ranks), model.state_dict()
+    is_foreign = (path / ADAPTER_WEIGHTS).exists() and not (path / SUMMARY).exists()
+    weights, ours = foreign_adapter(model, path) if is_foreign else weights_at(path, ranks), model.state_dict()
     # By the state dict's names, which a wrapper may have changed. A tied parameter goes by its first.
     listed = reversed(model.state_dict(keep_vars=True).items())
     parameters = {p: name for name, p in listed if isinstance(p, nn.Parameter)}
-    needed = {name for p, name in parameters.items() if task.save_frozen or p.requires_grad}
+    needed = {name for p, name in parameters.items() if (task.save_frozen and not is_foreign) or p.requires_grad}
     refuse_other_names(needed | (weights.keys() & ours.keys()), weights, f"--init-from {path}")
     left_out = set(parameters.values()) - needed
     head = parameters[list(model.parameters())[-1]].rpartition(".")[0]

@@ -25,7 +25,10 @@ from trainer.storage.shared_disk import flush_to_disk
 # These have no folders, and an object appears whole or not at all.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
 _RANGE_BYTES = 16 << 20
-_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors", "other_models/*")
+_WEIGHTS = (
+    *(f"{stem}{shard}.safetensors" for stem in ("model", "diffusion_pytorch_model") for shard in ("", "-*-of-*")),
+    *("adapter_model.safetensors", "other_models/*"),
+)
 
 
 @dataclass(frozen=True)

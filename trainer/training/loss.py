@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
+from trainer.data.batches import FILLER
 from trainer.data.placement import map_tensors
 from trainer.errors import InputError
 from trainer.scoped import setting
@@ -30,10 +31,12 @@ class Loss:
         batch = arguments[1] if len(arguments) > 1 else options.get("batch")
         returned, is_traced = self.function(*arguments, **options), torch.compiler.is_compiling()
         count = None if is_traced else self.known_count(batch)
-        sums = as_sums(returned, lambda: self._counted(batch) if count is None else count)
+        sums = as_sums(returned, lambda: self._counted(batch) if count is None else max(count, 0))
         if not is_traced and sums["loss"].requires_grad and (tell := self.on_first_training_call):
             self.on_first_training_call = None
             tell(sums["loss"])
+        if count == FILLER:
+            return {name: _times_zero(value) for name, value in _as_nothing(sums).items()}
         return _as_nothing(sums) if count == 0 else sums
 
     def counting(self, count: int) -> AbstractContextManager[None]:
@@ -89,6 +92,10 @@ def _as_nothing(sums: Mapping[str, Any]) -> Mapping[str, Any]:
             if not hasattr(node, "variable"):  # a weight's own node outlives this pass
                 node.register_hook(lambda gradients, _: tuple(map(_finite, gradients)))
     return {name: _without_nan(value) for name, value in sums.items()}
+
+
+def _times_zero(value: Any) -> Any:
+    return tuple(map(_times_zero, value)) if isinstance(value, tuple) else value * 0
 
 
 def _finite(gradient: Tensor | None) -> Tensor | None:

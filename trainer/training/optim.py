@@ -22,6 +22,7 @@ from trainer.seeding import borrowed_globals
 from trainer.task import Task
 from trainer.training.combined import Combined
 from trainer.training.muon import FastMuon
+from trainer.training.own_schedule import hand_over, other_rates, split_off_scheduler
 
 BETAS = (0.9, 0.95)
 COSINE_FLOOR = 0.1
@@ -29,7 +30,9 @@ DECAY_SHARES = {"wsd": 0.2, "trapezoid": 0.6}
 
 
 def learning_rate(step: int, config: Config) -> float:
-    """The rate of the step that follows `step` finished ones. It is never 0."""
+    """The rate of the step that follows `step` finished ones. A task's own scheduler may set it."""
+    if rates := other_rates():
+        return rates(step)
     steps, warmup = config.steps, config.warmup
     if steps is None or warmup is None:
         raise InputError("learning_rate needs --steps and --warmup as numbers. Pass it run.config")
@@ -54,17 +57,24 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
     if task.optimizer is not None:
         if config.optimizer != "adamw":
             raise InputError(f"--optimizer {config.optimizer} cannot apply: the task brings its own. Drop the flag")
-        optimizer = task.optimizer(task.model, config)
-        _refuse_ignored_flags(partial(task.optimizer, task.model), optimizer, config)
+        make = partial(task.optimizer, task.model)
+        optimizer, scheduler = split_off_scheduler(make(config))
+        _refuse_ignored_flags(lambda other: split_off_scheduler(make(other))[0], optimizer, config, scheduler is None)
+        if scheduler is not None and config._is_given("schedule"):
+            raise InputError(f"--schedule {config.schedule} cannot apply: the task brings a scheduler. Drop the flag")
+        if scheduler is not None:
+            hand_over(optimizer, scheduler)
     else:
         optimizer = _default_optimizer(task.model, config)
     _add_modules(optimizer, task, config)
     for group in optimizer.param_groups:
-        group["lr_scale"] = float(group["lr"]) / config.lr
+        group["lr_scale"] = float(group.get("initial_lr", group["lr"])) / config.lr
     return optimizer
 
 
-def _refuse_ignored_flags(make: Callable[[Config], Optimizer], optimizer: Optimizer, config: Config) -> None:
+def _refuse_ignored_flags(
+    make: Callable[[Config], Optimizer], optimizer: Optimizer, config: Config, logs_the_flag: bool
+) -> None:
     """A group has the flag's value, or else another value gives other groups."""
 
     def settings_of(optimizer: Optimizer) -> str:
@@ -86,7 +96,7 @@ def _refuse_ignored_flags(make: Callable[[Config], Optimizer], optimizer: Optimi
                 f"{flag(name)} {value:g} has no effect, since the task's optimizer does not use it. Give that "
                 f"optimizer {name}=config.{name}, or drop the flag"
             )
-        else:
+        elif logs_the_flag:
             rates = ", ".join(f"{group['lr']:g}" for group in optimizer.param_groups)
             warn(f"the task's optimizer peaks at {rates}, and train/lr shows --lr {config.lr:g}. Build it on config.lr")
 

@@ -167,8 +167,7 @@ class Passes:
 
 def few_at_a_time(config: Config, size: int, in_all: int) -> Config:
     """For the first batches alone. Of a stream, they are then the first rows of one shard."""
-    sizes: Any = {"batch_size": size, "micro_batch_size": size, "shuffle_window": in_all}
-    return replace(config, lanes=1, shuffle_units=1, balance=False, **sizes)
+    return replace(config._in_plain_batches(size, size), lanes=1, shuffle_units=1, shuffle_window=in_all, balance=False)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """From a config and a `build` to a task that is ready to train."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +9,13 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.checkpoint.adapter import with_adapter_files
+from trainer.checkpoint.library_files import with_library_files
 from trainer.config import Config, flag
 from trainer.data.examples import make_examples
 from trainer.data.indexed import Rows
+from trainer.data.loaders import without_loaders
 from trainer.data.opening import Data, Single, StreamReader, fingerprints, open_data
-from trainer.data.orders import training_jobs
+from trainer.data.orders import steps_of_epochs, training_jobs
 from trainer.data.placement import to_device
 from trainer.devices import hub_kernels
 from trainer.devices.device import default_device
@@ -27,6 +30,7 @@ from trainer.task import Build, Earlier, Hints, Task
 from trainer.training.frozen import check_frozen, freeze
 from trainer.training.helpers import check_modules, helpers_of, trained_modules
 from trainer.training.loss import Loss
+from trainer.training.own_loss import with_the_models_loss
 from trainer.training.readiness import keep_in_fp32, set_train_mode
 
 
@@ -47,7 +51,7 @@ class Setup:
         return self.task._hints
 
     def fingerprints(self) -> dict[str, Any]:
-        return fingerprints(self.train, self.val)
+        return fingerprints(self.train, self.val, bool(self.config.group_by_length or self.config.batch_tokens))
 
 
 def set_up(
@@ -57,6 +61,7 @@ def set_up(
     accumulation: int = 1,
     processes: int = 1,
     as_stream: StreamReader = None,
+    once_opened: Callable[[Config, Data, dict[str, Single]], None] | None = None,
 ) -> Setup:
     seed_globals(derive(config.seed, "build"), default_device())  # a `build` may make its weights on the device
     config = replace(config)  # a user's `build` may fill in settings
@@ -67,13 +72,21 @@ def set_up(
     config = task._hints.config or config
     if not isinstance(task.model, nn.Module):
         raise InputError(f"the task's model is a {type(task.model).__name__}. Give it an nn.Module")
+    task, config = without_loaders(task, config)
+    if not task._hints.is_tested:
+        task = replace(task, assets=with_library_files(task.model, task.collate, task.assets))
+    task = with_the_models_loss(task)
     check_frozen(task)
     check_modules(task)
     for model in (task.model, *task.frozen.values()):
         refuse_meta(model)
     hub_kernels.drop_unless_asked_for([task.model, *task.frozen.values(), *helpers_of(task)])
     _make_ready(task, config)
-    train, val = open_data(task, as_stream)
+    train, val = open_data(task, as_stream, config)
+    if once_opened:
+        once_opened(config, train, val)
+    if config.batch_tokens and config.epochs and isinstance(train, Rows):
+        config = replace(config, steps=steps_of_epochs(task, train, config), epochs=None)
     _refuse_unusable_evaluation(task, config, list(val))
     resolved = config._resolved(accumulation, processes, len(train) if isinstance(train, Rows) else None)
     if resolved.compile is None:
@@ -130,7 +143,7 @@ def _materialise(task: Task, train: Data, config: Config) -> None:
     if not lazy():
         return
     norms = [m for m in task.model.modules() if isinstance(m, LazyModuleMixin) and hasattr(m, "reset_running_stats")]
-    config = replace(config, batch_size=2, micro_batch_size=2)
+    config = config._in_plain_batches(2, 2)
     job, _ = next(training_jobs(task, train, config, None))
     loaded = make_examples(task, train, config, training=True)[job]
     if loaded.error:

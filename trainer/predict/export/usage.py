@@ -14,7 +14,7 @@ def of_weights(folder: Path) -> str:
 
 from safetensors.torch import load_file
 
-files = Path().glob("model*.safetensors")
+files = Path().glob("*model*.safetensors")
 model.load_state_dict({name: tensor for file in files for name, tensor in load_file(file).items()})"""
 
 

@@ -59,11 +59,15 @@ def _adapted(model: Any, config: FinetuneConfig, layers: Layers | None, new_modu
         trainable_token_indices=_token_rows(model, layers),
         **_targets(model, config, layers, new_modules),
     )
+    if layers and layers.adapter:
+        settings = peft().LoraConfig.from_peft_type(**layers.adapter)
     try:
         adapted = peft().get_peft_model(model, settings, revision=base.hub_revision(config))
     except ValueError as error:
         raise InputError(f"cannot put LoRA on {config.model}: {error} Name the layers with --lora-targets") from error
     for name, weight in adapted.named_parameters():
+        if layers and layers.adapter:
+            break
         if weight.requires_grad and ".default." not in name and ".trainable_tokens_delta." not in name:
             raise InputError(f"--lora-targets may name linear layers only, and {name} belongs to another kind")
     for name, module in adapted.named_modules():

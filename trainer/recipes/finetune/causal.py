@@ -3,12 +3,13 @@
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer import InputError
-from trainer.recipes.finetune import base, reference
+from trainer.recipes.finetune import base, foreign, reference
 from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.chat.additions import PLAIN_TEMPLATE
 from trainer.recipes.finetune.chat.layout import Layout, has_preferences
@@ -73,6 +74,12 @@ def _tokenizer(config: FinetuneConfig, earlier: Earlier | None) -> Any:
             "or for an encoder --objective classify"
         )
     own = from_pretrained("AutoTokenizer", earlier.assets) if earlier else tokenizer
+    if (
+        not earlier
+        and foreign.is_foreign(first := config.init_from)
+        and Path(first or "", "tokenizer_config.json").exists()
+    ):
+        own = from_pretrained("AutoTokenizer", first or "")
     tokenizer.chat_template = own.chat_template or PLAIN_TEMPLATE
     return tokenizer
 
@@ -87,8 +94,8 @@ def _base(config: FinetuneConfig, tokenizer: Any, facts: Facts) -> Any:
 def _layers_of(bare: ChatPredictor, splits: Splits, earlier: Earlier | None) -> Layers | None:
     """An adapter from --init-from keeps the layers that it has."""
     config, tokenizer, used = bare.config, bare.tokenizer, set[int]()
-    if config.method == "full":
-        return Layers(unused_layers(bare.base, tokenizer))
+    if (adapter := foreign.settings_of(config)) or config.method == "full":
+        return Layers(adapter=adapter, unused=unused_layers(bare.base, tokenizer))
     for source in splits.train.values():
         rows = _encoder(bare, config, source)(islice(source.rows(), SURVEYED_ROWS // 4), source.tally(quiet=True))
         examples = (example for row in rows for example in (row if isinstance(row, Pair) else [row]))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 
 from trainer import InputError
 from trainer.recipes.finetune.chat.layout import Layout
@@ -39,6 +40,7 @@ class Examples(PreparedRows):
     def __init__(self, made: Prepared, in_pairs: bool) -> None:
         super().__init__(made)
         self._in_pairs, self._stride = in_pairs, 2 if in_pairs else 1
+        self.lengths = self._stride * lengths_in(self.columns["tokens"]).reshape(-1, self._stride).max(1)
 
     def __len__(self) -> int:
         return len(self.data) // self._stride
@@ -96,6 +98,10 @@ def _indexed(source: Source, encoder: ChatEncoder, skip_bad: bool) -> Examples:
         )
     rows.fingerprint = f"{len(rows):,} rows, {source.fingerprint}"
     return rows
+
+
+def lengths_in(column: Any) -> np.ndarray:
+    return np.asarray(pyarrow.compute.list_value_length(column), np.int64)
 
 
 def list_column(arrays: Any) -> Any:

@@ -25,6 +25,8 @@ class Layers:
     unused: list[str]
     """Names, with * for a number, of the linear layers and the whole parts that a pass over text does not call."""
     untrained_tokens: list[int] = field(default_factory=list)
+    adapter: dict[str, Any] | None = None
+    """peft's settings, of an adapter that was begun elsewhere."""
 
     @staticmethod
     def of(recipe: dict[str, Any]) -> "Layers | None":

@@ -10,6 +10,7 @@ from trainer.recipes.finetune import causal
 from trainer.recipes.finetune.base import pinned
 from trainer.recipes.finetune.classify import task as classify
 from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.finetune.foreign import with_the_adapters_base
 from trainer.recipes.kit import (
     Earlier,
     RecipeTask,
@@ -33,7 +34,7 @@ _USUAL_LR = {
 
 
 def build(config: FinetuneConfig, earlier: Earlier | None = None) -> RecipeTask:
-    splits = open_splits(config, "json")
+    config, splits = with_the_adapters_base(config), open_splits(config, "json")
     theirs = (inherited(config, earlier) or read_recipe(earlier.assets))["settings"] if earlier else {}
     if earlier:
         _refuse_another_kind(config, theirs, earlier.is_resumed)

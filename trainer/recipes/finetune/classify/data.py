@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer import InputError
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.data import list_column, spelling_of
+from trainer.recipes.finetune.data import lengths_in, list_column, spelling_of
 from trainer.recipes.finetune.examples import refuse_unembedded
 from trainer.recipes.kit import (
     Numbering,
@@ -175,5 +175,6 @@ def load_texts(labelled: LabelledTexts, encoder: TextEncoder, classes: list[str]
     texts = StoredTexts(prepared("texts", key, StoredTexts.SCHEMA, batches, config.skip_bad_rows))
     if not len(texts):
         raise InputError(f"no row of {source.name} has a text and a label ({tallies(texts.counts)}). Give other data")
+    texts.lengths = lengths_in(texts.columns["tokens"])
     texts.fingerprint = f"{len(texts):,} rows, {source.fingerprint}"
     return texts

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer import InputError
-from trainer.recipes.finetune import base
+from trainer.recipes.finetune import base, foreign
 from trainer.recipes.finetune.classify.data import LabelledTexts, load_texts
 from trainer.recipes.finetune.classify.predictor import TextPredictor, trainable, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
@@ -45,6 +45,8 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
     with base.reading(config, for_training=True):
         model, new_modules = with_a_head(config, classes, tokenizer)
     layers = Layers.of(read_recipe(earlier.assets)) if earlier else Layers(unused_layers(model, tokenizer))
+    if layers and not earlier:
+        layers.adapter = foreign.settings_of(config)
     model = trainable(model, new_modules, config, layers, trains=True)
     learnt = {
         "classes": classes,
