@@ -1,9 +1,8 @@
 """Every program in examples/ on an accelerator."""
 
 import pytest
-import samples
 from devices import DEVICE, brief_tools  # noqa: F401
-from example_runs import EXAMPLES, commands
+from example_runs import EXAMPLES, commands, write_inputs
 from harness import assert_identical, python, rewound
 
 pytestmark = pytest.mark.gpu
@@ -13,8 +12,7 @@ pytestmark = pytest.mark.gpu
 def test_it_resumes_bit_for_bit_passes_its_checks_and_is_profiled(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES[name].parent)
-    if name == "t5":
-        samples.tiny_t5(tmp_path / "t5")
+    write_inputs([name], tmp_path)
 
     def run(out, *flags):
         python(*list(commands([name], out, "--steps", 6, "--val-rows", 40 if name != "t5" else 4, *flags))[:-1])

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 # Left to --all and to a real GPU, since the simulation is slow and others of their kind run.
 REPEATED = {
     "test_gpu_recipes.py": "do_not_wait and (fp32 or fp16) or its_checks and (lstm or resized or lora)",
-    "test_gpu_examples.py": "mixture or mapped_stream or unfreezing or t5",
+    "test_gpu_examples.py": "mixture or mapped_stream or unfreezing or t5 or whisper or diffusion",
     "test_gpu_finetune.py": "full",
 }
 

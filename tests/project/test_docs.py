@@ -22,7 +22,7 @@ from trainer.config import flag
 
 
 def test_the_readme_shows_the_loop_as_it_is_and_a_task_in_under_20_lines():
-    task, loop = blocks("README.md", "python")
+    _, task, loop = blocks("README.md", "python")
     source = (ROOT / "trainer" / "loop.py").read_text()
     assert loop == source[source.index("def train(") :] and len(task.splitlines()) < 20
 
@@ -33,8 +33,21 @@ def test_the_example_scripts_run(page, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py", *words.split()])
     with pytest.raises(SystemExit) as ended:
-        exec(blocks(page, "python")[0], {"__name__": "__main__"})
+        exec(blocks(page, "python")[page == "README.md"], {"__name__": "__main__"})
     assert ended.value.code == 0 and (tmp_path / "runs/train/model").exists() == ("--steps" in words)
+
+
+def test_the_readmes_hugging_face_model_trains_and_opens_in_a_pipeline(tmp_path, monkeypatch):
+    from transformers import pipeline
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    samples.tiny_encoder(tmp_path / "distilbert" / "distilbert-base-uncased")
+    rows = [{"text": text, "label": number % 2} for number, text in enumerate(samples.sentences(40))]
+    samples.jsonl_file(tmp_path / "reviews.jsonl", rows)
+    with pytest.raises(SystemExit) as ended:
+        exec(blocks("README.md", "python")[0], {"__name__": "__main__"})
+    assert ended.value.code == 0 and pipeline("text-classification", "runs/train/model")("the loop")[0]["score"] >= 0.5
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch):
@@ -47,7 +60,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
 
 def test_the_way_from_your_own_model_to_onnx_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(blocks("README.md", "python")[0], names := {"__name__": "train"})
+    exec(blocks("README.md", "python")[1], names := {"__name__": "train"})
     trainer.train(names["build"], trainer.Config(steps=2))
     exec(blocks("export.md", "python")[0], {})
     assert (tmp_path / "model.onnx").exists()

@@ -4,8 +4,8 @@ import ast
 import sys
 
 import pytest
-import samples
-from example_runs import EXAMPLES, commands
+import torch
+from example_runs import EXAMPLES, commands, write_inputs
 from harness import ROOT, assert_follows, assert_identical, curve, launcher, run, weights
 
 import trainer
@@ -34,7 +34,7 @@ for is_separator, words in itertools.groupby(sys.argv[1:], lambda word: word == 
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     (folder / "runner.py").write_text(RUNNER)
-    samples.tiny_t5(folder / "t5")
+    write_inputs(EXAMPLES, folder)
     run(sys.executable, "runner.py", *commands(EXAMPLES, "reference"), cwd=folder)
     return folder
 
@@ -68,7 +68,8 @@ def test_the_launch_does_not_change_their_losses(strategy, home):
 
 @pytest.mark.slow
 def test_they_do_what_they_show(home):
-    from transformers import AutoModelForSeq2SeqLM
+    from diffusers import DDPMScheduler, UNet2DModel
+    from transformers import AutoModelForSeq2SeqLM, pipeline
 
     reference = home / "reference"
     assert (
@@ -78,4 +79,11 @@ def test_they_do_what_they_show(home):
     assert curve(reference / "distillation", "val/teacher_accuracy")[-1] > 0.9
     stock = AutoModelForSeq2SeqLM.from_pretrained(reference / "t5" / "model")
     assert stock.shared.weight.equal(weights(reference / "t5")["shared.weight"])
+    tagger = pipeline("token-classification", reference / "token_classification" / "model", ignore_labels=[])
+    assert {word["entity"] for word in tagger("the loop saves")} <= {"X", "O"}
+    listener = pipeline("automatic-speech-recognition", reference / "whisper" / "model")
+    assert listener.feature_extractor.chunk_length == 1 and curve(reference / "whisper")[-1] < 5
+    drawer = UNet2DModel.from_pretrained(folder := reference / "diffusion" / "model")
+    torch.testing.assert_close(drawer.state_dict(), trainer.load(folder).weights, rtol=0, atol=0)
+    assert DDPMScheduler.from_pretrained(folder).config.num_train_timesteps == 1000
     assert curve(reference / "contrastive")[0] > 1.5, "more than chance among the 4 examples of a micro-batch"

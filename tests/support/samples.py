@@ -176,3 +176,53 @@ def labelled_file(path, count=60, pairs=False):
     kinds = ("loop", "seed", "step")
     rows = [{"text": f"{kinds[n % 3]} {text}", "label": kinds[n % 3]} for n, text in enumerate(sentences(count))]
     return jsonl_file(path, [row | {"text_pair": "in order"} for row in rows] if pairs else rows)
+
+
+def tagged_file(path, count=60):
+    """Each word is tagged by its first letter."""
+    rows = (sentence.split()[:-1] for sentence in sentences(count))
+    return jsonl_file(path, [{"tokens": row, "ner_tags": ["XO"[word < "m"] for word in row]} for row in rows])
+
+
+def tiny_whisper(folder):
+    """It hears a second at most."""
+    import torch
+    import transformers
+    from tokenizers import pre_tokenizers
+
+    vocabulary = {letter: number for number, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[], pad_token="<|endoftext|>")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|startoftranscript|>", "<|notimestamps|>"]})
+    extractor = transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=1)
+    transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 16}
+    settings = transformers.WhisperConfig(
+        **{f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()},
+        **{f"{kind}_token_id": tokenizer.eos_token_id for kind in ("pad", "bos", "eos")},
+        decoder_start_token_id=tokenizer.convert_tokens_to_ids("<|startoftranscript|>"),
+        vocab_size=len(tokenizer),
+        d_model=16,
+        num_mel_bins=16,
+        begin_suppress_tokens=None,
+        max_source_positions=50,
+        max_target_positions=32,
+    )
+    torch.manual_seed(0)
+    transformers.WhisperForConditionalGeneration(settings).save_pretrained(folder)
+    return folder
+
+
+def recordings(folder, count=30):
+    """Tones, each with its pitch in words."""
+    import wave
+
+    folder.mkdir()
+    for number in range(count):
+        with wave.open(str(folder / f"{number}.wav"), "wb") as file:
+            file.setparams((1, 2, 16_000, 0, "NONE", ""))
+            file.writeframes(
+                (9000 * np.sin(np.arange(4000 + 100 * number) * (1 + number % 3) / 9)).astype("<i2").tobytes()
+            )
+    rows = (f"{number}.wav,{['low', 'middle', 'high'][number % 3]}\n" for number in range(count))
+    (folder / "metadata.csv").write_text("file_name,text\n" + "".join(rows))
+    return folder
