@@ -23,6 +23,7 @@ nav:
       - project-photos.md
       - project-chat.md
   - Your own training:
+      - own-loop.md
       - own-model.md
       - evaluation.md
       - editing-the-loop.md
