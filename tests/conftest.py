@@ -59,6 +59,8 @@ _REPEATED = re.compile(
     r"|test_examples\.py::test_the_launch_does_not_change.*\[ddp"
     r"|test_remedies_for_scripts\.py::test_launching.*\[(deepspeed|hsdp)"
     r"|test_scripts_that_users_have\.py::.*zero2"
+    r"|test_pretraining\.py::.*\[(ddp|deepspeed)"
+    r"|test_rewards\.py::test_any_launch.*\[ddp"
     r"|test_samplers\.py::test_finetune.*\[(ddp|fsdp)"
     r"|test_distributed\.py::test_one_run_passes.*\[stream"
 )

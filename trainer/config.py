@@ -14,7 +14,7 @@ from trainer.credentials import hide_credentials
 from trainer.errors import InputError, suggestion
 
 WARMUP_SHARE, KEPT_CHECKPOINTS = 0.05, 2
-OptimizerName = Literal["adamw", "muon", "fast-muon"]
+OptimizerName = Literal["adamw", "adamw-8bit", "muon", "fast-muon"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "trapezoid"]
 
 # What a resume does when a setting differs. One without a mark needs --allow-change.
@@ -49,13 +49,16 @@ class Config:
     """Micro-batches that each process runs in a step, in place of --micro-batch-size."""
 
     optimizer: OptimizerName = field(default="adamw", metadata=FIXED)
-    """fast-muon (ours) and muon (torch's) train the hidden weight matrices with Muon and the rest with AdamW."""
+    """fast-muon (ours) and muon (torch's) train the hidden weight matrices with Muon and the rest with AdamW.
+    adamw-8bit keeps the moments in 8 bits."""
     lr: float = 1e-3
     """The peak learning rate."""
     warmup: int | None = None
     """Steps of linear warm-up; by default 5% of the run."""
     schedule: Schedule = "cosine"
     """After warm-up: cosine to 10%, linear to 0, constant, or linear over the last 20% (wsd) or 60% (trapezoid)."""
+    cooldown: int | None = None
+    """Steps of the final fall to 0, for the schedules constant, wsd and trapezoid."""
     weight_decay: float = 0.1
     """The weight decay of parameters of two or more dimensions."""
     clip: float = 1.0
@@ -65,6 +68,8 @@ class Config:
     init_from: Path | None = field(default=None, metadata=FREE)
     """Start from the weights of this run or exported model, a folder or a URL."""
 
+    branch_from: Path | None = field(default=None, metadata=FREE)
+    """Begin a new run that goes on from this checkpoint, with its optimizer and its place in the data."""
     balance: bool = field(default=False, metadata=FIXED)
     """Draw each class equally often (indexed data)."""
     group_by_length: bool = field(default=False, metadata=FIXED)
@@ -132,6 +137,7 @@ class Config:
         """Refuse values out of range. Subclasses may extend it."""
         self._at_least(1, "steps", "batch_size", "micro_batch_size", "grad_accum", "log_every", "keep", "patience")
         self._at_least(1, "lanes", "shuffle_window", "shuffle_units", "val_rows", "max_bad_steps", "batch_tokens")
+        self._at_least(1, "cooldown")
         self._at_least(0, "seed", "warmup", "weight_decay", "clip", "workers", "eval_every", "save_every")
         self._at_least(0, "save_minutes", "histogram_every")
         self._fraction("ema")
@@ -144,6 +150,10 @@ class Config:
             raise InputError("--steps and --epochs both set the run's length. Give one of them")
         if self.warmup is not None and self.steps is not None and self.warmup > self.steps:
             raise InputError(f"--warmup {self.warmup} is longer than the run's {self.steps} steps. Lower it")
+        if self.cooldown and self.schedule in ("cosine", "linear"):
+            raise InputError(f"--cooldown ends a constant rate, and {self.schedule} has none. Add --schedule constant")
+        if self.cooldown and self.steps and self.cooldown > self.steps:
+            raise InputError(f"--cooldown {self.cooldown} is longer than the run's {self.steps} steps. Lower it")
         require_local(self.out)
         if not isinstance(self.checkpoints, str | None):
             raise InputError(
@@ -162,13 +172,17 @@ class Config:
         """Those that a recipe takes by itself on a GPU, the best first."""
         return ()
 
+    @property
+    def _has_a_length(self) -> bool:
+        return self.steps is not None or self.epochs is not None
+
     def _build_with(self, build: Callable[..., Any], earlier: Any) -> Any:
         """`earlier` is the run that this one continues or starts from, for a `build` that learns from its data."""
         return build(self)
 
     def _kept_in(self, folder: Path) -> Self:
         """For a trial run, which must touch neither the run's folder nor its store."""
-        return dataclasses.replace(self, out=folder, checkpoints=None, fresh=False)
+        return dataclasses.replace(self, out=folder, checkpoints=None, fresh=False, branch_from=None)
 
     def _in_plain_batches(self, size: int, micro_batch_size: int) -> Self:
         """For a look at a few examples."""

@@ -32,6 +32,22 @@ def permutation(size: int, *parts: int | str) -> np.ndarray:
     return np.random.RandomState(divmod(derive(*parts), 2**32)).permutation(size)
 
 
+def permuted(places: np.ndarray, size: int, *parts: int | str) -> np.ndarray:
+    """These entries of a permutation that is never made whole: a Feistel cipher, repeated until it lands in range."""
+    half = np.uint64(max((size - 1).bit_length() + 1, 8) // 2)
+    keys, mask = [np.uint64(derive(*parts, turn)) for turn in range(6)], (np.uint64(1) << half) - np.uint64(1)
+    values, waiting = places.astype(np.uint64), np.arange(len(places))
+    while len(waiting):
+        left, right = values[waiting] >> half, values[waiting] & mask
+        for key in keys:
+            mixed = (right ^ key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ mixed >> (np.uint64(64) - half)
+        values[waiting] = left << half | right
+        waiting = waiting[values[waiting] >= size]
+    return values.astype(np.int64)
+
+
 def seed_globals(seed: int, device: torch.device = CPU) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)

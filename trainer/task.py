@@ -47,6 +47,8 @@ class Task:
     """Examples to a batch; by default they are stacked."""
     count: Callable[[Any], int | Tensor] | None = None
     """A batch's number of target tokens, by which the sums are divided; by default its number of examples."""
+    rollout: Callable[[Any, Any], Any] | None = None
+    """(model, batch) to the batch for the loss and `count`, such as sampled answers. It runs without gradients."""
     label: str | int | None = None
     """The key or index of an example's class, for --balance and the warning about sorted streams."""
 
@@ -83,6 +85,8 @@ class Hints:
 
     tokens: int = 1
     """In a usual example."""
+    counts_tokens: bool = False
+    """The log has the total of the task's `count`."""
     suits_compiling: bool = False
     """It compiles with no graph break, and gains by it on a GPU."""
     shapes_vary: bool = False

@@ -13,11 +13,11 @@ from benchmarks.peers import DEVICE, Work, trainer_arguments
 from benchmarks.steps import run_ours
 from benchmarks.turns import Clock, alone
 from trainer.catalog import recipe_part
+from trainer.causal.packing import Example
 from trainer.data.indexed import IndexedOrder
 from trainer.data.opening import open_data
 from trainer.process.allocator import keep_freed_memory
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.examples import Example
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Three of these hold as many tokens as our eight examples.

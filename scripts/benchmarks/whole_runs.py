@@ -24,7 +24,7 @@ def main(what: str, data: Path, *steps: str) -> None:
 
         config = LMConfig(data=str(data / "tinyshakespeare.txt"), context=64, batch_size=12, optimizer="adamw")
         sys.argv[1:] = []
-        trainer.main(lambda *given: replace(lm.build(*given), loss=leave_at_the_second_step(lm.loss)), config)
+        trainer.main(lambda *given: replace(task := lm.build(*given), loss=leave_at_the_second_step(task.loss)), config)
     elif what in peers.PEERS:
         work = workloads.gpt(data)
         peers.PEERS[what](replace(work, loss=leave_at_the_second_step(work.loss)), 0)

@@ -53,6 +53,21 @@ def test_it_resumes_bit_for_bit_and_evaluates(name, start, precision, tmp_path):
     assert next(model.model.parameters()).device.type == DEVICE.type
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "finetune --model llama --data pairs.jsonl --objective reward",
+        "finetune --model llama --data sums.jsonl --objective grpo --group-size 2 --answer-tokens 2",
+        "lm --arch llama --data sums.jsonl --text-column question --context 16 --within-documents",
+    ],
+)
+def test_the_other_stages_resume_bit_for_bit(words, tmp_path):
+    command = ["train", *words.split(), "--steps=2", "--save-every=1", "--batch-size=2", "--val-rows=2", "--out"]
+    cli(*command, tmp_path / "a")
+    cli(*command, rewound(tmp_path / "a", tmp_path / "b", 1))
+    assert_identical(tmp_path / "b", tmp_path / "a")
+
+
 def test_a_dpo_step_does_not_wait_for_the_device(tmp_path):
     with waits_in_steps() as waits:
         train("dpo", tmp_path, "--steps", 7, "--log-every", 7, "--save-every", 0)

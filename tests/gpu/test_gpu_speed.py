@@ -18,9 +18,9 @@ from torch import nn
 from toy import ToyConfig
 
 import trainer
+from trainer.causal.model_trial import choose_batches
 from trainer.data.placement import to_device
 from trainer.recipes.finetune import causal
-from trainer.recipes.finetune.model_trial import choose_batches
 from trainer.speed import attention, estimates, graphs
 from trainer.training import fast_paths
 

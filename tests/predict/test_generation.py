@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trainer
+from trainer.causal.generation import CachedLogits
 from trainer.predict.sampling import Answer, Sampling, generate
-from trainer.recipes.finetune.generation import CachedLogits
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.predictor import LMPredictor
 from trainer.recipes.lm.tokenizers import Characters

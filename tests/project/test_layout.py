@@ -16,7 +16,7 @@ LAYERS = [  # from the bottom up
     *("first_use", "scoped", "credentials", "errors", "messages", "rules", "config", "task", "seeding", "catalog"),
     *("private", "process"),
     *("storage", "devices", "tree", "lazy", "parallel", "speed", "data", "sources", "formats", "checkpoint", "report"),
-    *("training", "run", "own_loop", "loop", "predict", "recipes", "cli", "__main__"),
+    *("training", "run", "own_loop", "loop", "causal", "predict", "recipes", "cli", "__main__"),
 ]
 # Documented names of the standard library, and keys of other libraries' files.
 NOT_PRIVATE = {"_exit", "_current_frames", "_asdict", "_fields", "_replace", "_extra_state", "_type", "_data_files"}

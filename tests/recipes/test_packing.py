@@ -6,9 +6,9 @@ import torch
 import transformers
 from packed_rows import WINDOW, rows, tiny
 
+from trainer.causal.model_trial import choose_batches
 from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.model_trial import choose_batches
 from trainer.recipes.finetune.step import hints_for
 
 LLAMA_4 = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2}

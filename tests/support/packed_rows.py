@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from trainer.recipes.finetune.examples import Example
+from trainer.causal.packing import Example
 
 WINDOW = {"sliding_window": 8, "head_dim": 16}
 

@@ -94,7 +94,9 @@ class _ShortRuns:
         """`whole_validation`: a metric such as AUC may be undefined on a few rows."""
         self._build, self._loop, self._scratch = build, loop, scratch
         size = min(config.micro_batch_size or config.batch_size, 8)
-        self._config = replace(config, steps=4, epochs=None, warmup=1, batch_size=size, micro_batch_size=None)
+        self._config = replace(
+            config, steps=4, epochs=None, cooldown=None, warmup=1, batch_size=size, micro_batch_size=None
+        )
         self._config = replace(self._config, grad_accum=None, save_every=2, eval_every=0, patience=None)
         self._config = replace(self._config, val_rows=config.val_rows if whole_validation else size)
         self._config = replace(self._config, keep=9, deterministic=True, trackers=(), time_limit=None)

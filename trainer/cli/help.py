@@ -23,7 +23,7 @@ _GROUPS = {
     "separator header",
     "the order of examples": "seed balance group_by_length batch_tokens lanes shuffle_window shuffle_units "
     "skip_bad_rows",
-    "the optimizer": "optimizer schedule warmup weight_decay clip ema init_from",
+    "the optimizer": "optimizer schedule warmup cooldown weight_decay clip ema init_from branch_from",
     "speed and memory": "grad_accum precision compile activation_checkpointing workers deterministic same_bits",
     "evaluation and logging": "eval_every val_rows monitor patience log_every histogram_every trackers",
     "checkpoints and stopping": "save_every save_minutes keep background_save checkpoints allow_change fresh "

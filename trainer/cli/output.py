@@ -34,6 +34,8 @@ def print_predictions(rows: list[dict[str, Any]], style: str | None, continues: 
             print_json(row, indent=None)
         elif "output" in row:
             say(row["input"] * continues + row["output"])
+        elif "labels" in row:
+            say(f"{row['input']}: {', '.join(row['labels'])}")
         else:
             say(f"{row['input']}: {row.get('label', row.get('value'))}")
 
@@ -56,7 +58,7 @@ def _with_nulls(value: Any) -> Any:
 
 def _print_csv(rows: list[dict[str, Any]]) -> None:
     flat = [
-        {key: value for key, value in row.items() if key != "probabilities"}
+        {key: ", ".join(value) if key == "labels" else value for key, value in row.items() if key != "probabilities"}
         | {f"p({name})": value for name, value in row.get("probabilities", {}).items()}
         for row in rows
     ]

@@ -123,7 +123,12 @@ class Probes:
     def _loaded(self, loaded: Any) -> list[tuple[Any, int]]:
         if loaded.error:
             raise loaded.error
-        return [(to_device(batch, self._device), n) for batch, n in zip(loaded.batches, loaded.counts, strict=True)]
+        found = [(to_device(batch, self._device), n) for batch, n in zip(loaded.batches, loaded.counts, strict=True)]
+        if (task := self._task).rollout is None:
+            return found
+        with evaluation_mode([self._model], self._device), torch.no_grad():
+            found = [(task.rollout(self._model, batch), n) for batch, n in found]
+        return [(batch, int(task.count(batch)) if task.count else n) for batch, n in found]
 
     def _loss(self, batch: Any, count: int) -> Mapping[str, Any]:
         with self._setup.loss.counting(count):

@@ -214,7 +214,7 @@ def make_examples(task: Task, data: Data, config: Config, training: bool) -> Exa
         rows=data if isinstance(data, Rows) else None,
         transform=task.transform if training else task.val_transform or task.transform,
         collate=task.collate,
-        count=task.count,
+        count=None if task.rollout else task.count,
         micro_batch_size=config.micro_batch_size or config.batch_size,
         seed=config.seed if training else 0,
         training=training,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from trainer.seeding import derive, permutation
+from trainer.seeding import derive, permutation, permuted
 
 
 def is_hugging_face(data: Any) -> bool:
@@ -23,6 +23,8 @@ class Rows:
     may_draw = False
     """Whether fetching a row can use the global generators, which must then be seeded for it."""
     stacks_as_float32 = False
+    is_vast = False
+    """Whether an array with an entry for each row would be too large."""
     fingerprint: str | None = None
     checksums: np.ndarray | None = None
     """Of each row's content, once they have been computed."""
@@ -194,6 +196,26 @@ class IndexedOrder:
             rows = self._classes[number]
             turns[:, column] = np.resize(rows[permutation(len(rows), self._seed, "class", epoch, number)], share)
         return turns.reshape(-1)[order]
+
+
+class ComputedOrder(IndexedOrder):
+    """The same for vast data. Each place's row is computed, so neither time nor memory grows with the rows."""
+
+    _BLOCK = 1 << 14
+
+    def __init__(self, size: int, seed: int, examples: int = 0) -> None:
+        self.size, self._seed, self.examples, self._ahead = size, seed, examples, np.empty(0, np.int64)
+
+    def draw(self, count: int) -> np.ndarray:
+        while len(self._ahead) < count:
+            epoch, first = divmod(self.examples + len(self._ahead), self.size)
+            places = np.arange(first, min(first + self._BLOCK, self.size))
+            self._ahead = np.concatenate([self._ahead, permuted(places, self.size, self._seed, "epoch", epoch)])
+        return super().draw(count)
+
+
+def plain_order(rows: Rows, seed: int, examples: int = 0) -> IndexedOrder:
+    return ComputedOrder(len(rows), seed, examples) if rows.is_vast else IndexedOrder(len(rows), seed, None, examples)
 
 
 def plain_label(label: Any) -> Any:

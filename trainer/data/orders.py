@@ -12,7 +12,7 @@ import numpy as np
 from trainer.config import Config
 from trainer.data.by_length import OrderFrom, batches_by_length, steps_for
 from trainer.data.examples import Job
-from trainer.data.indexed import IndexedOrder, Rows
+from trainer.data.indexed import IndexedOrder, Rows, plain_order
 from trainer.data.lane_order import LaneOrder
 from trainer.data.mixture import Mixture, share_out
 from trainer.data.opening import Data, singles
@@ -68,6 +68,8 @@ def _indexed_order(task: Task, rows: Rows, config: Config) -> OrderFrom:
     weights = rows.weights if labels is None else balancing_weights(labels)
     if weights is not None and not weights.any():
         raise InputError("the task's weights are 0 for all that the holdout leaves. Give more examples a weight")
+    if labels is None and weights is None:
+        return partial(plain_order, rows, config.seed)
     return partial(IndexedOrder, len(rows), config.seed, labels if weights is None else None, weights=weights)
 
 
@@ -126,7 +128,7 @@ class _MixtureOrder:
             source, place = mixture.sources[name], self._places.get(name)
             own = replace(config, seed=derive(config.seed, "source", name))
             if isinstance(source, Rows):
-                self._orders[name] = IndexedOrder(len(source), own.seed, None, place["examples"] if place else 0)
+                self._orders[name] = plain_order(source, own.seed, place["examples"] if place else 0)
             else:
                 self._orders[name] = LaneOrder(source, own, None, place, ranks, readers)
 

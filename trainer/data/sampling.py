@@ -61,8 +61,8 @@ def _lengths(rows: Rows, task: Task, flag: str) -> np.ndarray:
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{flag} needs each example's length, and {given if isinstance(given, str) else 'the task'!s} does not "
-            "give "
-            "it. Give the task `lengths`: a number for each example, or the name of a column of numbers or of tokens"
+            "give it. Give the task `lengths`: a number for each example, or the name of a column of numbers or of "
+            "tokens"
         ) from error
 
 

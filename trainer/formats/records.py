@@ -29,13 +29,20 @@ _SETTINGS_SINCE_RELEASE_2: dict[str, Json] = {
     "tabular": {"final": "last", "arch": "mlp"},
     "finetune": {"objective": "sft", "quantize": None},
 }
+_SETTINGS_SINCE_RELEASE_3: dict[str | None, Json] = {
+    None: {"group_by_length": False, "batch_tokens": None, "cooldown": None},
+    "lm": {"within_documents": False},
+    "finetune": {"lora_alpha": None, "rslora": False, "dora": False, "train_whole": []},
+}
 
 
 def upgrade_record(record: Json) -> Json:
     """config.json. A run from before there were fast paths goes on without them, since they round otherwise."""
     older: Json = {"order": 1, "defaults": 1, "choices": {"adds_fast_paths": False}}
     older["trains_with_assets"] = bool(record["recipe"])
-    settings = {"group_by_length": False, "batch_tokens": None} | record["settings"]
+    settings = (
+        _SETTINGS_SINCE_RELEASE_3[None] | _SETTINGS_SINCE_RELEASE_3.get(record["recipe"], {}) | record["settings"]
+    )
     return record | {key: value for key, value in older.items() if key not in record} | {"settings": settings}
 
 

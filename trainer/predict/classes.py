@@ -65,12 +65,22 @@ class Numbering:
 
 
 def classification_sums(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
+    if labels.ndim == 2:  # multi-hot. A row's loss is the mean over the classes, and it is right if all of them are
+        loss = F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum") / labels.shape[1]
+        return {"loss": loss, "accuracy": ((logits > 0) == labels).all(1).sum()}
     loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
     return {"loss": loss, "accuracy": (logits.argmax(1) == labels).sum()}
 
 
+def guesses_in(logits: Tensor, labels: Tensor) -> Tensor:
+    """In the form of the labels."""
+    return logits > 0 if labels.ndim == 2 else logits.argmax(1)
+
+
 def confusion_counts(guesses: Tensor, labels: Tensor, classes: int) -> Tensor:
     """For each class: how often it was guessed rightly, guessed, and true."""
+    if labels.ndim == 2:
+        return torch.stack([counted.sum(0) for counted in (guesses & labels.bool(), guesses, labels)])
     return torch.stack(
         [counted.bincount(minlength=classes) for counted in (labels[guesses == labels], guesses, labels)]
     )
@@ -80,6 +90,15 @@ def macro_f1(counts: Tensor) -> float:
     """Over the classes that were guessed or true, as scikit-learn has it."""
     right, guessed, true = counts[:, counts[1:].sum(0) > 0].double()
     return float((2 * right / (guessed + true)).mean())
+
+
+def label_sets(logits: Tensor, classes: list[str]) -> list[dict[str, Any]]:
+    """Each class is decided by itself."""
+    rows = (
+        {name: round(own, 6) for name, own in zip(classes, row, strict=True)}
+        for row in logits.float().sigmoid().tolist()
+    )
+    return [{"labels": [name for name, own in row.items() if own > 0.5], "probabilities": row} for row in rows]
 
 
 def class_predictions(logits: Tensor, classes: list[str]) -> list[dict[str, Any]]:

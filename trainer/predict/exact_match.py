@@ -44,17 +44,17 @@ class ExactMatch:
         return {name: counts[key] / asked for name, key in shares.items()} | {"questions": asked}
 
     def _ask(self, questions: list[Question], counts: Counter[str]) -> None:
-        expected = [self._found((question.start or "") + (question.answer or "")) for question in questions]
+        expected = [self.answer_in((question.start or "") + (question.answer or "")) for question in questions]
         if None in expected:
             raise self._not_in(questions[expected.index(None)].answer or "")
         sampling = Sampling(self.max_tokens, temperature=0)
         answers = self.predictor.answers([question.prompt for question in questions], sampling)
         for question, answer, right in zip(questions, answers, expected, strict=True):
             text = self.predictor.text(answer.tokens)
-            found = self._found(text if question.start is None else question.start + text.partition("\n")[0])
+            found = self.answer_in(text if question.start is None else question.start + text.partition("\n")[0])
             counts.update(asked=1, right=found == right, unanswered=not found, cut=not answer.has_stopped)
 
-    def _found(self, text: str) -> str | None:
+    def answer_in(self, text: str) -> str | None:
         """1,000, $1000 and `1000.` are one answer."""
         text = text.rpartition("</think>")[2]
         if self.pattern is not None:

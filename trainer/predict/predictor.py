@@ -66,6 +66,8 @@ class Predictor(ABC):
     module: nn.Module
     """The model with all arithmetic around it."""
     classes: list[str] | None = None
+    is_multi_label = False
+    """An input may have any number of the classes."""
     value: Value | None = None
     """If it predicts a number."""
     levels: Sequence[float] | None = None

@@ -15,7 +15,7 @@ from trainer.storage import disk
 from trainer.storage.locations import Location
 from trainer.task import Earlier
 
-_PATHS, _IN_THIS_FOLDER = ("model", "tokenizer"), "(in this folder)"
+_PATHS, _IN_THIS_FOLDER = ("model", "tokenizer", "arch"), "(in this folder)"
 
 
 def write_recipe(folder: Path, config: DataConfig, **learnt: Any) -> None:
@@ -55,6 +55,8 @@ def take_out_local_paths(assets: Path) -> None:
     if not is_an_adapter and own.get("objective") == "dpo" and (local or recipe.get("started_from")):
         own["objective"] = "sft"  # its reference stays behind
         del own["beta"]
+    if own.get("reward"):  # a path, of code or a run that stays behind
+        own["reward"] = None
     if "started_from" in recipe:
         recipe["started_from"] = None
     disk.write_json(assets / RECIPE, recipe)

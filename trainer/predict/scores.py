@@ -12,7 +12,7 @@ from trainer.data.opening import Single
 from trainer.data.validation import ValidationBatches
 from trainer.devices import recurrent
 from trainer.parallel.ranks import Ranks
-from trainer.predict.classes import classification_sums, confusion_counts, macro_f1
+from trainer.predict.classes import classification_sums, confusion_counts, guesses_in, macro_f1
 from trainer.predict.predictor import Predictor
 from trainer.task import Task
 from trainer.training.evaluation import evaluation_mode, score
@@ -38,7 +38,7 @@ def _classifier_scores(predictor: Any, classes: list[str], task: Task, batches: 
 
     def loss(module: nn.Module, batch: Any) -> Any:
         logits = module(*predictor.arguments(batch))
-        counts.add_(confusion_counts(logits.argmax(1).cpu(), batch["label"].cpu(), len(classes)))
+        counts.add_(confusion_counts(guesses_in(logits, batch["label"]).cpu(), batch["label"].cpu(), len(classes)))
         return classification_sums(logits, batch["label"])
 
     scores = score(predictor.module, replace(task, loss=loss, outputs=None, metrics=None), batches) or {}

@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING
 from trainer.first_use import import_on_first_use
 
 if TYPE_CHECKING:
+    from trainer.causal.generation import CachedLogits
+    from trainer.causal.model_trial import REFUSALS, choose_batches, shortened
+    from trainer.causal.packing import CausalBatches, Example, count_targets
+    from trainer.causal.wrappers import plain_layer, unadapted
     from trainer.checkpoint.adapter import ADAPTER_CONFIG, with_adapter_files
     from trainer.checkpoint.export import in_memory
     from trainer.checkpoint.tensor_file import TensorFile, write_tensors
@@ -19,11 +23,11 @@ if TYPE_CHECKING:
     from trainer.devices.cpu import is_native
     from trainer.devices.device import default_device, free_memory
     from trainer.devices.precision import computes_in_bf16, require_bf16
-    from trainer.errors import BadRecord, listing, refuse_other_names, require, suggestion
+    from trainer.errors import BadRecord, DataChanged, listing, refuse_other_names, require, suggestion
     from trainer.formats.conversations import entries_for, reader_for
     from trainer.lazy import deferred
     from trainer.lazy.deferred import real
-    from trainer.lazy.deferred_models import is_deferred, make_whole
+    from trainer.lazy.deferred_models import make_whole
     from trainer.lazy.stored import Stored, whole
     from trainer.messages import quiet, say, tallies, warn
     from trainer.parallel.blocks import repeated_blocks
@@ -35,12 +39,14 @@ if TYPE_CHECKING:
         classification_sums,
         confusion_counts,
         folded,
+        guesses_in,
+        label_sets,
         label_text,
         macro_f1,
         sorted_classes,
         warn_of_variants,
     )
-    from trainer.predict.exact_match import ExactMatch, examples_in
+    from trainer.predict.exact_match import ExactMatch, compiled, examples_in
     from trainer.predict.export.exporter import TRIAL_TEXTS, Exporter, OnnxInputs, prepend_nodes
     from trainer.predict.export.stock import lines_that_generate, lines_that_load, reader_of, stock_logits, stock_model
     from trainer.predict.predictor import (
@@ -57,15 +63,16 @@ if TYPE_CHECKING:
     )
     from trainer.predict.recipe_file import inherited, read_recipe, write_recipe
     from trainer.predict.sampling import NextLogits, Sampling
-    from trainer.private.modules import Norm, attention_of
+    from trainer.private.modules import Norm
     from trainer.private.tensors import outside_dispatch_modes
     from trainer.process.host import filter_warnings
+    from trainer.process.launcher import asked_strategy
     from trainer.report.flops import counting_flops
     from trainer.rules import current_rules
     from trainer.run.folder import RunFolder
     from trainer.run.warm_start import weights_at
     from trainer.scoped import replaced, setting
-    from trainer.seeding import derive
+    from trainer.seeding import derive, seed_globals
     from trainer.sources import limits
     from trainer.sources.images import SURVEYED_IMAGES, Levels, image_reference, levels_of, open_image
     from trainer.sources.layouts import MESSAGE_COLUMNS, first_column, first_pair, usual_columns
@@ -88,9 +95,8 @@ if TYPE_CHECKING:
         tidy,
     )
     from trainer.sources.source import Source
-    from trainer.sources.splits import Splits, open_sources, open_splits
+    from trainer.sources.splits import Splits, open_sources, open_splits, sources_by_name
     from trainer.sources.tokens import enough_of, ids_in_pieces, in_batches
-    from trainer.speed.attention import PackedRows, attend, has_varlen
     from trainer.speed.head import IGNORED, Head
     from trainer.storage.cache import cached, cached_json
     from trainer.storage.disk import read_json

@@ -93,8 +93,12 @@ def rewind(folder: Path, step: int, lines: int | None, evaluation_owed: bool) ->
     own = [record for record in records if record["step"] == step]
     kept = [line for line in own if not (evaluation_owed and validation_sets(line))] if lines is None else own[:lines]
     records = [record for record in records if record["step"] < step] + kept
-    disk.write_text(folder / METRICS, "".join(map(_line, records)))
+    write_all(folder, records)
     return records, len(kept) < len(own)
+
+
+def write_all(folder: Path, records: list[Record]) -> None:
+    disk.write_text(folder / METRICS, "".join(map(_line, records)))
 
 
 def append(folder: Path, record: Record) -> None:

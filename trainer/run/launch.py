@@ -4,6 +4,7 @@ from accelerate import Accelerator
 
 from trainer.config import Config
 from trainer.parallel.launch import new_accelerator
+from trainer.run.branch import trunk_of
 from trainer.run.folder import RunFolder
 
 
@@ -12,6 +13,8 @@ def make_accelerator(config: Config) -> Accelerator:
 
     def stored_precision() -> str | None:
         records = (RunFolder(where).begun() for where in (config.checkpoints, config.out) if where and not config.fresh)
-        return next((record["launch"]["precision"] for record in records if record), None)
+        if not (record := next(filter(None, records), None)) and config.branch_from:
+            record = trunk_of(config.branch_from)[0].record()
+        return record["launch"]["precision"] if record else None
 
     return new_accelerator(config, stored_precision)

@@ -21,6 +21,7 @@ from trainer.parallel.ranks import Ranks
 from trainer.process.launcher import read_launch, restart_count
 from trainer.report.trackers import require_trackers
 from trainer.rules import following
+from trainer.run import branch
 from trainer.run.assets import mend_assets
 from trainer.run.changes import allowed_changes, refuse_other_first_weights
 from trainer.run.choices import with_earlier_choices
@@ -82,8 +83,9 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
         if mirror:
             lease_number = ranks.on_main(lambda: mirror.lease.number)
             ranks.each(lambda: mirror.join(lease_number, ranks.rank))
-        config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
         record, insists_on_compiling = ranks.on_main(lambda: folder.begun() or {}), bool(config.compile)
+        config = branch.with_the_branchs_length(config, record)
+        config = replace(config, warmup=ranks.on_main(lambda: folder.with_its_warmup(config).warmup))
         rules = rules_apply.enter_context(following(rules_of(record)))
         names_the_micro_batch, resumes = config.micro_batch_size is not None, ranks.on_main(folder.has_progress)
         if resumes:
@@ -103,6 +105,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             ranks.each(lambda: refuse_a_trained_model(setup.task.model, build))
         epochs, length_flag = config.epochs, "--steps" if config.epochs is None else "--epochs"
         config, data = setup.config, ranks.on_main(setup.fingerprints) | _frozen_fingerprints(setup.task, ranks)
+        branch.refuse_an_early_cooldown(config, record)
         ranks.on_main(folder.claim)
         if mirror is None:
             require_shared(folder, ranks)
@@ -175,8 +178,12 @@ def _claim_and_check(folder: RunFolder, mirror: Mirror | None, config: Config, i
         folder.claim()
     if mirror:
         mirror.claim()
+    if config.fresh and config.branch_from and folder.path.resolve() in Path(config.branch_from).resolve().parents:
+        raise InputError("--fresh would move aside the run that --branch-from names. Give another --out")
     if config.fresh:
         begin_afresh(folder, mirror, config, is_restart or "SLURM_RESTART_COUNT" in os.environ)
+    if branch.wants_a_copy(folder, config):
+        branch.copy_the_trunk(folder, config)
     if mirror:
         mirror.fetch(folder)
     elif folder.has_progress() and (url := folder.store_url()):

@@ -12,6 +12,7 @@ from trainer.credentials import hide_credentials
 from trainer.data import SOURCE
 from trainer.formats.records import lineage
 from trainer.messages import say
+from trainer.run.branch import IS_NEW
 from trainer.run.changes import shown
 from trainer.run.folder import RunFolder
 
@@ -28,9 +29,10 @@ def write_record(
     ]
     for change in changes:
         say(f"changed at step {step}: {change['setting']} from {shown(change['from'])} to {shown(change['to'])}")
+    of_the_first_start = ["init_from"] + ["branch_from"] * (not earlier.get(IS_NEW))
     record = new_record(folder) | {
         "recipe": config._recipe,
-        "settings": settings(config) | ({"init_from": earlier["settings"].get("init_from")} if step else {}),
+        "settings": settings(config) | {name: earlier["settings"].get(name) for name in of_the_first_start if step},
         "changes": hide_credentials(kept) + [{"step": step} | change for change in changes],
     }
     # A source that left the mixture keeps its place, so it must be the same if it comes back.

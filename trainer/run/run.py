@@ -22,6 +22,8 @@ from trainer.process import phases
 from trainer.process.signals import Interrupted
 from trainer.process.stopping import BY_THE_LAUNCHER, StopRequests
 from trainer.process.watchdog import Watchdog
+from trainer.rules import current_rules
+from trainer.run.branch import BRANCHED_AT
 from trainer.run.examination import Examination
 from trainer.run.failures import clear_up
 from trainer.run.final_model import load_final_model, result_of, write_final_model
@@ -44,6 +46,7 @@ from trainer.training.learners import Learners
 from trainer.training.loop_checks import LoopChecks
 from trainer.training.own_schedule import OwnSchedule, following_rates, other_rates, schedule_of
 from trainer.training.reuse import note_as_trained
+from trainer.training.rollouts import rolled_out
 from trainer.training.schedulers import refuse_changed_rate
 from trainer.training.step_log import StepLog
 
@@ -107,7 +110,7 @@ class Run:
         self._learners = learners = enter(closing(Learners(models, task, config)))
         self._fast_paths = FastPaths(setup, learners, compiler, ranks)
         self._guard = enter(closing(Guard(learners)))
-        self._step_log = StepLog(config.max_bad_steps, ranks)
+        self._step_log = StepLog(config.max_bad_steps, ranks, setup.hints.counts_tokens)
         self._checks = LoopChecks(task, learners, self._step_log, config, ranks)
         self._data = enter(closing(Batches(task, setup.train, config, ranks, self._device)))
         enter(setting(setup.loss, "known_count", self._data.count_of))
@@ -173,7 +176,8 @@ class Run:
         checkpoint = self._saver.resume()
         if checkpoint is None and opened.init_from is not None:
             warm_start_others(learners, opened.init_from, self._ranks)
-        if examination.changes:  # figures of other code say nothing of this
+        # Figures of other code say nothing of this, and a branch lacks the old run's best checkpoint.
+        if examination.changes or self._status.step == current_rules().decisions.get(BRANCHED_AT):
             best.begin_again()
         examination.check_the_split()
         enter(setting(opened.setup.loss, "on_first_training_call", partial(self._check_the_loss, examination)))
@@ -311,6 +315,11 @@ class Run:
             self._learners.begin_step()
         with self._awaiting_a_batch():
             micro_batches, count = next(self._data)
+        if self.task.rollout:
+            seed = derive(self.config.seed, "rollout", self._data.examples_drawn)
+            micro_batches = iter(done := rolled_out(self.task, micro_batches, self._learners, self._ranks, seed))
+            if self.task.count:
+                count = int(self._ranks.sum(sum(int(self.task.count(batch)) for _, batch in done))[0])
         self._guard.note_batch(count)
         return micro_batches, count
 

@@ -109,6 +109,11 @@ class Source:
         features = binary.features_in(self.schema) if self.schema else {}
         return {column: kind["names"] for column, kind in features.items() if "names" in kind} or self._card_names
 
+    def names_in_lists(self, column: str) -> list[str]:
+        """Of the classes, where the column holds lists of them."""
+        inner = (binary.features_in(self.schema) if self.schema else {}).get(column, {}).get("feature")
+        return list(inner.get("names") or []) if isinstance(inner, dict) else []
+
     def file_of(self, row: Row) -> File:
         """A row's place is its file's name, then a line or a row after a comma."""
         name = row[WHERE]

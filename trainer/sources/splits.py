@@ -126,7 +126,7 @@ class Splits:
 
 def open_splits(config: TextDataConfig, usual: str, by_line: bool = False) -> Splits:
     """Without --val-data, each training source brings a validation set of its own."""
-    trained, scored = _by_name(config.data), _by_name(config.val_data)
+    trained, scored = sources_by_name(config.data), sources_by_name(config.val_data)
     if len(trained) == 1:
         trained = {"": next(iter(trained.values()))}
 
@@ -144,7 +144,7 @@ def open_splits(config: TextDataConfig, usual: str, by_line: bool = False) -> Sp
     return Splits({name: opened(where, None)[0] for name, where in trained.items()}, val, config.data_weights)
 
 
-def _by_name(given: str | Sequence[str] | None) -> dict[str, str]:
+def sources_by_name(given: str | Sequence[str] | None) -> dict[str, str]:
     """NAME=WHERE names a source. Of several, the others are named after their files."""
     words = [given] if isinstance(given, str) else given or []
     found = [_name_and_place(word) for word in words]

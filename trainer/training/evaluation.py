@@ -71,6 +71,10 @@ def score(
         if interrupted():
             return None
         seed = derive("evaluation", batch.number)
+        if task.rollout:
+            seed_globals(seed, batches.device)
+            data = task.rollout(model, batch.data)
+            batch = batch._replace(data=data, targets=int(task.count(data)) if task.count else batch.targets)
         if task.outputs:
             seed_globals(seed, batches.device)
             outputs.add(task.outputs(model, batch.data), batch.examples)
@@ -123,7 +127,9 @@ class Evaluator:
         task, ranks, strategies = self._setup.task, self._ranks, self._learners.models.strategies
         # `outputs` may call a sharded model more often on one process than on another, as generating does. So each
         # gathers the whole weights, or else all of them keep in step by taking every batch.
-        alone = task.outputs is not None and ranks.everywhere(all(strategy.runs_alone() for strategy in strategies))
+        alone = bool(task.outputs or task.rollout) and ranks.everywhere(
+            all(strategy.runs_alone() for strategy in strategies)
+        )
         shared = alone or task.outputs is None
         scores: dict[str, float] = {}
         modules = [strategy.prepared for strategy in strategies] + [strategy.model for strategy in strategies]

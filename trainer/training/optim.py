@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.config import Config, flag
+from trainer.devices import hub_kernels
 from trainer.devices.precision import computes_in_bf16
-from trainer.errors import InputError
+from trainer.errors import InputError, require
 from trainer.messages import warn
 from trainer.parallel.blocks import repeated_blocks, repeated_sequences, sparse_layers
+from trainer.process.launcher import asked_strategy
 from trainer.rules import current_rules
 from trainer.seeding import borrowed_globals
 from trainer.task import Task
@@ -38,6 +40,8 @@ def learning_rate(step: int, config: Config) -> float:
         raise InputError("learning_rate needs --steps and --warmup as numbers. Pass it run.config")
     if step < warmup:
         return config.lr * (step + 1) / warmup
+    if config.cooldown:
+        return config.lr * min(1, (steps - step) / config.cooldown)
     done = (step - warmup) / max(steps - warmup, 1)
     match config.schedule:
         case "cosine":
@@ -60,8 +64,9 @@ def make_optimizer(task: Task, config: Config) -> Optimizer:
         make = partial(task.optimizer, task.model)
         optimizer, scheduler = split_off_scheduler(make(config))
         _refuse_ignored_flags(lambda other: split_off_scheduler(make(other))[0], optimizer, config, scheduler is None)
-        if scheduler is not None and config._is_given("schedule"):
-            raise InputError(f"--schedule {config.schedule} cannot apply: the task brings a scheduler. Drop the flag")
+        for name in filter(config._is_given, ("cooldown", "schedule")) if scheduler else ():
+            given = f"{flag(name)} {getattr(config, name)}"
+            raise InputError(f"{given} cannot apply: the task brings a scheduler. Drop the flag")
         if scheduler is not None:
             hand_over(optimizer, scheduler)
     else:
@@ -113,7 +118,7 @@ def _add_modules(optimizer: Optimizer, task: Task, config: Config) -> None:
 
 def _default_optimizer(model: nn.Module, config: Config) -> Optimizer:
     """Its groups go by the kind of optimizer, the weight decay, and the `lr_scale` that a parameter may have."""
-    hidden = set() if config.optimizer == "adamw" else _hidden_matrices(model, config.optimizer)
+    hidden = set() if config.optimizer.startswith("adamw") else _hidden_matrices(model, config.optimizer)
     sparse = {layer.weight for layer in sparse_layers(model).values()}
     alike: dict[_Kind, list[nn.Parameter]] = {}
     resting: dict[str, _Kind] = {}
@@ -133,6 +138,8 @@ def _default_optimizer(model: nn.Module, config: Config) -> Optimizer:
         "muon": partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw"),
         "sparse": partial(torch.optim.SparseAdam, betas=BETAS),
     }
+    if config.optimizer == "adamw-8bit":
+        makers["adamw"] = partial(_adamw_in_8_bits(), weight_decay=config.weight_decay, betas=BETAS)
     parts = {
         method: make([kind.settings(config) | {"params": alike[kind]} for kind in own], lr=config.lr)
         for method, make in makers.items()
@@ -141,6 +148,16 @@ def _default_optimizer(model: nn.Module, config: Config) -> Optimizer:
     optimizer = Combined(parts) if len(parts) > 1 else next(iter(parts.values()))
     _PLANS[optimizer] = _Plan(config, dict(zip(kinds, itertools.count())), resting)
     return optimizer
+
+
+def _adamw_in_8_bits() -> Any:
+    if (strategy := asked_strategy()) in ("FSDP", "DeepSpeed"):
+        raise InputError(
+            f"--optimizer adamw-8bit keeps its moments in blocks with a scale each, which {strategy} cannot shard. "
+            "Use adamw, whose state it shards, or launch with accelerate_configs/ddp.yaml"
+        )
+    hub_kernels.import_bitsandbytes()
+    return require("bitsandbytes.optim", "quantize", "--optimizer adamw-8bit").AdamW8bit
 
 
 class _Kind(NamedTuple):

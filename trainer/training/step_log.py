@@ -13,6 +13,7 @@ from trainer.parallel.ranks import Ranks
 from trainer.training.sums import Sums, Totals
 
 _MOST_PENDING = 1000
+_TOKENS = "tokens"
 
 
 @dataclass
@@ -51,10 +52,10 @@ class _State:
 class StepLog:
     """It is saved with the run, so a mean that spans a resume is the mean of the uninterrupted run."""
 
-    def __init__(self, max_bad_steps: int, ranks: Ranks) -> None:
+    def __init__(self, max_bad_steps: int, ranks: Ranks, counts_tokens: bool = False) -> None:
         self._max_bad_steps, self._ranks = max_bad_steps, ranks
         self._pending: list[Entry] = []
-        self._state = _State()
+        self._state = _State(totals={_TOKENS: 0} if counts_tokens else {})
         self._loss_scale = 0.0
 
     def add(self, entry: Entry) -> None:
@@ -101,6 +102,8 @@ class StepLog:
             self._count("overflow_steps")
         else:
             state.bad_streak = []
+        if _TOKENS in state.totals:  # a stored run may not have counted them
+            state.totals[_TOKENS] += entry.count
         if entry.count == 0 and self._count("empty_steps") == 1:
             warn(f"the batch of step {entry.step} has no targets; train/empty_steps counts such steps")
         summed = Totals.of([vars(state), vars(Totals.of(map(vars, kept)).counted(entry.count))])

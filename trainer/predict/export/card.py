@@ -22,7 +22,7 @@ ADAPTER_IN_A_PIPELINE = (
 )
 _MADE_BY = "Trained with accelerate-trainer"
 _DATA = ("data", "data_weights", "val_data", "subset", "split", "val_split")
-_PLACES = ("data", "val_data", "model", "tokenizer", "init_from")
+_PLACES = ("data", "val_data", "model", "tokenizer", "arch", "reward", "init_from")
 _ALWAYS = ("steps", "batch_size", "lr", "seed", "objective", "method")
 
 

@@ -20,7 +20,7 @@ def same_outputs(predictor: Any, expected: Tensor, found: Tensor, reader: str, i
     if predictor.value:
         what = "values, in standard deviations,"
     elif reader == "onnxruntime":
-        what, expected = "probabilities", expected.softmax(1)
+        what, expected = "probabilities", expected.sigmoid() if predictor.is_multi_label else expected.softmax(1)
     if found.shape != expected.shape:
         raise failure(f"{reader} gives outputs of the shape {list(found.shape)}, and not {list(expected.shape)}")
     largest, size = float((found - expected).abs().max()), max(float(expected.norm()), 1.0)

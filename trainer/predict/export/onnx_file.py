@@ -29,10 +29,13 @@ class _Whole(nn.Module):
     def __init__(self, predictor: Any) -> None:
         super().__init__()
         self.module, self._value = predictor.module.float(), predictor.value
+        self._is_multi_label = predictor.is_multi_label
 
     def forward(self, *arguments: Tensor) -> Tensor:
         output = self.module(*arguments)
-        return output[:, 0].double() * self._value.std + self._value.mean if self._value else output.softmax(1)
+        if self._value:
+            return output[:, 0].double() * self._value.std + self._value.mean
+        return output.sigmoid() if self._is_multi_label else output.softmax(1)
 
 
 def write(exporter: Exporter, predictor: Any, inputs: list[Any], folder: Path, dtype: str | None) -> None:

@@ -48,11 +48,14 @@ def _without_unused_parts(model: Any, layers: Layers | None) -> Any:
 
 def _adapted(model: Any, config: FinetuneConfig, layers: Layers | None, new_modules: Collection[str]) -> Any:
     _name_missing_targets(model, config)
+    new_modules = {*new_modules, *_trained_whole(model, config)}
     has_experts = bool(layers and any(experts.stacked_weights(model)))
     settings = peft().LoraConfig(
-        task_type="SEQ_CLS" if config.objective == "classify" else "CAUSAL_LM",
+        task_type="SEQ_CLS" if config.scores_texts else "CAUSAL_LM",
         r=config.lora_rank,
-        lora_alpha=2 * config.lora_rank,
+        lora_alpha=_alpha(config),
+        use_rslora=config.rslora,
+        use_dora=config.dora,
         lora_dropout=0.0 if has_experts else config.lora_dropout,
         modules_to_save=sorted(new_modules) or None,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
@@ -79,6 +82,22 @@ def _adapted(model: Any, config: FinetuneConfig, layers: Layers | None, new_modu
     return adapted
 
 
+def _alpha(config: FinetuneConfig) -> float:
+    alpha = config.lora_alpha or 2 * config.lora_rank
+    return int(alpha) if alpha == int(alpha) else alpha
+
+
+def _trained_whole(model: Any, config: FinetuneConfig) -> list[str]:
+    """By their whole names: peft would also take post_attention_layernorm for norm."""
+    holders = {name: module for name, module in model.named_modules() if any(True for _ in module.parameters())}
+    if missing := [name for name in config.train_whole if not _names_any(name, holders)]:
+        known = list(dict.fromkeys(name.rpartition(".")[2] for name in holders if not name[-1:].isdecimal()))
+        raise InputError(
+            f"--train-whole names {missing[0]}, which {config.model} lacks.{suggestion(missing[0], known)}"
+        )
+    return [name for name in holders if any(_names_any(wanted, [name]) for wanted in config.train_whole)]
+
+
 def _targets(model: Any, config: FinetuneConfig, layers: Layers | None, new_modules: Collection[str]) -> dict[str, Any]:
     if layers is None:
         return {"target_modules": list(config.lora_targets) or "all-linear"}
@@ -99,7 +118,7 @@ def _targets(model: Any, config: FinetuneConfig, layers: Layers | None, new_modu
         chosen = [n for n in linear if n not in unfit and linear[n] is not head and not f"{n}.".startswith(whole)]
     # Two matrices in one get twice the rank. peft does the same when it meets their older names.
     fused = {r".*\.gate_up_proj": 2 * config.lora_rank} if _names_any("gate_up_proj", stacked) else {}
-    alphas = {pattern: 2 * rank for pattern, rank in fused.items()}
+    alphas = dict.fromkeys(fused, _alpha(config) * (2**0.5 if config.rslora else 2))
     return {
         "target_modules": chosen,
         "target_parameters": stacked or None,

@@ -10,7 +10,7 @@ import torch
 
 from trainer import InputError
 from trainer.recipes.finetune import experts
-from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.finetune.config import OF_GRPO, OF_LORA, FinetuneConfig
 from trainer.recipes.finetune.quantized import dequantize
 from trainer.recipes.kit import (
     ADAPTER_CONFIG,
@@ -21,10 +21,12 @@ from trainer.recipes.kit import (
     files_fingerprint,
     from_pretrained,
     is_worth_deferring,
+    plain_layer,
     transformers,
+    unadapted,
 )
 
-_OF_THE_ADAPTER = ("lora_targets", "lora_dropout", "quantize", "beta")
+_OF_THE_ADAPTER = (*OF_LORA, "lora_targets", "lora_dropout", "quantize", "beta", *OF_GRPO)
 
 
 def pinned(config: FinetuneConfig, earlier_revision: str | None) -> FinetuneConfig:
@@ -108,11 +110,6 @@ def vocabulary_of(model: Any) -> int:
     return int(plain_layer(model.get_input_embeddings()).num_embeddings)
 
 
-def plain_layer(layer: Any) -> Any:
-    """Of an embedding or a head in which peft trains some tokens' rows."""
-    return layer.original_module if hasattr(layer, "token_adapter") else layer
-
-
 def fit_embedding(base: Any, tokenizer: Any) -> int:
     """Give tokens that were added to the tokenizer alone a row each, and return how many they were."""
     if (missing := len(tokenizer) - (known := vocabulary_of(base))) <= 0:
@@ -132,11 +129,6 @@ def reading(config: FinetuneConfig, for_training: bool = False) -> AbstractConte
     return deferring((for_training and is_worth_deferring()) or bool(config.quantize))
 
 
-def unadapted(model: Any) -> Any:
-    """The `transformers` model inside a peft one."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def merged(model: Any, config: FinetuneConfig) -> tuple[Any, FinetuneConfig]:
     """A plain model with the adapter folded in. A quantized one gets the rounded weights that it trained with."""
     dequantize(model)
@@ -146,8 +138,8 @@ def merged(model: Any, config: FinetuneConfig) -> tuple[Any, FinetuneConfig]:
     if head is not None and head.weight is model.get_input_embeddings().weight:  # only the head has the adapter
         head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
         model.config.tie_word_embeddings = False
-    # DPO's reference is gone with the adapter.
-    objective = "sft" if config.objective == "dpo" else config.objective
+    # The reference is gone with the adapter.
+    objective = config.objective if config.scores_texts else "sft"
     of_lora = {name: getattr(FinetuneConfig, name) for name in _OF_THE_ADAPTER}
     return model.merge_and_unload(), replace(config, method="full", objective=objective, base_dtype="fp32", **of_lora)
 

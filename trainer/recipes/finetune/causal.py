@@ -1,4 +1,4 @@
-"""The tasks of a model that generates: --objective sft and dpo."""
+"""The tasks of a model that generates: --objective sft, dpo and grpo."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,18 +17,23 @@ from trainer.recipes.finetune.chat.template import make_room
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import SURVEYED_ROWS, features_in, load_data
 from trainer.recipes.finetune.examples import ChatEncoder, Pair, PairEncoder, marked_text
+from trainer.recipes.finetune.grpo.loss import GroupLoss
+from trainer.recipes.finetune.grpo.prompts import PromptEncoder, WithSeed, load_prompts
+from trainer.recipes.finetune.grpo.rewards import reward_for
+from trainer.recipes.finetune.grpo.rollouts import Rollouts
 from trainer.recipes.finetune.layers import Layers, untrained_among, unused_layers
-from trainer.recipes.finetune.model_trial import choose_batches
-from trainer.recipes.finetune.packing import count_targets
 from trainer.recipes.finetune.predictor import KIND, ChatPredictor, Facts
 from trainer.recipes.finetune.preference import AdapterReference, PreferenceBatches, collate_pairs, without_dropout
 from trainer.recipes.finetune.step import hints_for
 from trainer.recipes.kit import (
     Earlier,
+    Hints,
     RecipeTask,
     Sampling,
     Source,
     Splits,
+    choose_batches,
+    count_targets,
     from_pretrained,
     listing,
     read_recipe,
@@ -41,7 +46,7 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
     converses = any(not Layout.of_source(source, config).is_plain for source in splits.train.values() or splits.all)
     if earlier and config.objective == "dpo":  # preferences as plain text leave a chat model a chat model
         converses |= Facts.of(read_recipe(earlier.assets)).converses
-    origin = reference.origin_of(config.init_from) if config.objective == "dpo" else None
+    origin = reference.origin_of(config.init_from) if config.has_a_reference else None
     facts = Facts(converses, started_from=origin)
     if is_resumed := bool(earlier and earlier.is_resumed):
         assert earlier
@@ -62,7 +67,10 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
         kept = reference.saved_adapter(earlier.assets) if earlier and is_resumed else None
         predictor.first_adapter = kept or reference.adapter_at(facts.started_from)
     task = task_for(predictor, config, splits, for_training=True)
-    _describe(task, predictor, splits)
+    if config.objective == "grpo":
+        say(f"{config.group_size} answers of up to {config.answer_tokens} tokens are sampled for each prompt")
+    else:
+        _describe(task, predictor, splits)
     return task
 
 
@@ -131,6 +139,10 @@ def task_for(
 ) -> RecipeTask:
     if config.objective == "dpo" and not for_training and not any(map(has_preferences, splits.all)):
         config = replace(config, objective="sft")  # such a model is also scored on plain answers
+    if config.objective == "grpo" and config.data is None:
+        config = replace(config, objective="sft")
+    if config.objective == "grpo":
+        return _grpo_task(predictor, config, splits, for_training)
     try:
         train_data, val_data = load_data(splits, partial(_encoder, predictor, config), config)
     except InputError as error:
@@ -158,12 +170,7 @@ def task_for(
     )
     if config.objective == "sft":
         return task
-    if for_training:
-        without_dropout(predictor.model)
-    start: Any = AdapterReference(predictor.model, dict(predictor.first_adapter))
-    if config.method == "full":
-        start = _first_model(predictor, config, for_training)
-        choose_batches(start, context)
+    start = _reference(predictor, config, for_training)
     return replace(
         task,
         loss=PreferenceBatches(batches, start, config.beta),
@@ -171,6 +178,43 @@ def task_for(
         count=None,
         frozen={"reference": start} if config.method == "full" else {},
     )
+
+
+def _grpo_task(predictor: ChatPredictor, config: FinetuneConfig, splits: Splits, for_training: bool) -> RecipeTask:
+    train_data, val_data = load_prompts(splits, partial(_encoder, predictor, config), config)
+    batches = choose_batches(predictor.base, min(config.context + config.answer_tokens, predictor.longest))
+    start = _reference(predictor, config, for_training)
+    rollouts = Rollouts(predictor, config, batches, reward_for(config, predictor, for_training))
+    return RecipeTask(
+        config=config,
+        model=predictor.model,
+        train_data=train_data,
+        val_data=val_data,
+        transform=WithSeed(greedy=False),
+        val_transform=WithSeed(greedy=True),
+        collate=list,
+        rollout=rollouts,
+        loss=GroupLoss(batches, start, config.kl_weight),
+        count=count_targets,
+        frozen={"reference": start} if isinstance(start, nn.Module) else {},
+        preview=rollouts.preview,
+        show=lambda prompt: predictor.text(prompt.tokens.tolist()),
+        assets=predictor.save,
+        save_frozen=config.method != "lora",
+        hints=Hints(shapes_vary=True),
+    )
+
+
+def _reference(predictor: ChatPredictor, config: FinetuneConfig, for_training: bool) -> Any:
+    if for_training:
+        without_dropout(predictor.model)
+    if not config.has_a_reference:
+        return None
+    if config.method == "lora":
+        return AdapterReference(predictor.model, dict(predictor.first_adapter))
+    longest = config.context + config.answer_tokens * (config.objective == "grpo")
+    choose_batches(start := _first_model(predictor, config, for_training), min(longest, predictor.longest))
+    return start
 
 
 def _first_model(predictor: ChatPredictor, config: FinetuneConfig, for_training: bool) -> nn.Module:
@@ -193,7 +237,8 @@ def _first_model(predictor: ChatPredictor, config: FinetuneConfig, for_training:
 
 
 def _encoder(predictor: ChatPredictor, config: FinetuneConfig, source: Source) -> ChatEncoder:
-    kind, reader = (PairEncoder, None) if config.objective == "dpo" else (ChatEncoder, predictor.facts.own_reader)
+    kinds: dict[str, Any] = {"dpo": (PairEncoder, None), "grpo": (PromptEncoder, None)}
+    kind, reader = kinds.get(config.objective, (ChatEncoder, predictor.facts.own_reader))
     context, vocabulary = min(config.context, predictor.longest), base.vocabulary_of(predictor.base)
     return kind(predictor.template, Layout.of_source(source, config), context, vocabulary, reader)
 

@@ -12,8 +12,9 @@ import pyarrow.compute
 from trainer import InputError
 from trainer.recipes.finetune.chat.layout import Layout
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.examples import ChatEncoder, Example, Pair, PairEncoder
+from trainer.recipes.finetune.examples import ChatEncoder, Pair, PairEncoder
 from trainer.recipes.kit import (
+    Example,
     Prepared,
     PreparedRows,
     Rows,

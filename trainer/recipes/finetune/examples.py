@@ -14,13 +14,17 @@ from trainer.recipes.finetune.chat.layout import Layout, is_undesirable
 from trainer.recipes.finetune.chat.messages import Conversation, Message, shared_length
 from trainer.recipes.finetune.chat.rendering import Refused
 from trainer.recipes.finetune.chat.template import ChatTemplate
-from trainer.recipes.kit import CONTINUES, WHERE, BadRecord, Row, Tally, current_rules, enough_of, ids_in_pieces
-
-
-class Example(NamedTuple):
-    tokens: np.ndarray
-    learnt: np.ndarray
-    """Whether each token is a target. The first never is, since nothing comes before it."""
+from trainer.recipes.kit import (
+    CONTINUES,
+    WHERE,
+    BadRecord,
+    Example,
+    Row,
+    Tally,
+    current_rules,
+    enough_of,
+    ids_in_pieces,
+)
 
 
 class Pair(NamedTuple):

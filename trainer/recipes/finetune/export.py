@@ -114,6 +114,11 @@ class ClassifierExporter(CausalExporter):
     def stock_usage(self, predictor: Any, folder: Path) -> str:
         using = f"""inputs = tokenizer({_texts(predictor)}, truncation=True, return_tensors="pt").to(model.device)
 print(model.config.id2label[model(**inputs).logits.argmax().item()])"""
+        if predictor.is_multi_label:
+            every = (
+                "print([model.config.id2label[at] for at, logit in enumerate(model(**inputs).logits[0]) if logit > 0])"
+            )
+            using = f"{using.splitlines()[0]}\n{every}"
         return self._usage(predictor, folder, using)
 
     def onnx_inputs(self, predictor: Any) -> OnnxInputs:
@@ -130,8 +135,31 @@ inputs = {{name: np.array([getattr(text, part) for text in batch]) for name, par
         return {name: batch[name] for name in predictor.encoder.names}
 
 
+class RewardExporter(CausalExporter):
+    _kind = "AutoModelForSequenceClassification"
+
+    def trial_inputs(self, predictor: Any) -> list[Any]:
+        return [[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}] for text in TRIAL_TEXTS]
+
+    def _base_options(self, predictor: Any) -> dict[str, Any]:
+        head = {"num_labels": 1, "pad_token_id": predictor.tokenizer.pad_token_id, "ignore_mismatched_sizes": True}
+        return super()._base_options(predictor) | head
+
+    def stock_outputs(self, predictor: Any, inputs: list[Any], folder: Path) -> Tensor:
+        options = {"padding": True, "truncation": True, "max_length": predictor.context, "return_tensors": "pt"}
+        batch = from_pretrained("AutoTokenizer", folder).apply_chat_template(inputs, return_dict=True, **options)
+        return real(self._stock_model(predictor, folder)(**batch).logits).float()
+
+    def stock_usage(self, predictor: Any, folder: Path) -> str:
+        using = """messages = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}]
+inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt").to(model.device)
+print(model(**inputs).logits.item())"""
+        return self._usage(predictor, folder, using)
+
+
 def exporter(config: FinetuneConfig) -> Exporter:
-    return ClassifierExporter() if config.objective == "classify" else CausalExporter()
+    kinds = {"classify": ClassifierExporter, "reward": RewardExporter}
+    return kinds.get(config.objective, CausalExporter)()
 
 
 def _tokenised(inputs: list[Any], folder: Path, framework: str) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import InputError
-from trainer.recipes.finetune.config import FinetuneConfig
+from trainer.recipes.finetune.config import OF_LORA, FinetuneConfig
 from trainer.recipes.kit import ADAPTER_CONFIG, flag, read_json
 
 _OF_ITS_ORIGIN = ("base_model_name_or_path", "revision", "auto_mapping", "peft_version")
@@ -35,11 +35,11 @@ def settings_of(config: FinetuneConfig) -> dict[str, Any] | None:
     """For peft, if the run starts from such an adapter."""
     if not is_foreign(folder := config.init_from):
         return None
-    for name in ("method", "lora_rank", "lora_targets", "lora_dropout"):
-        if getattr(config, name) != getattr(FinetuneConfig, name):
+    for name in ("method", "lora_rank", "lora_targets", "lora_dropout", *OF_LORA):
+        if config._is_set(name):
             raise InputError(f"{flag(name)} cannot apply, since the adapter in {folder} has its own. Drop the flag")
     settings = read_json(Path(folder or "", ADAPTER_CONFIG))
-    wanted = "SEQ_CLS" if config.objective == "classify" else "CAUSAL_LM"
+    wanted = "SEQ_CLS" if config.scores_texts else "CAUSAL_LM"
     if settings.get("peft_type") != "LORA" or settings.get("task_type") not in (None, wanted):
         kind = f"{settings.get('peft_type')} for {settings.get('task_type')}"
         raise InputError(

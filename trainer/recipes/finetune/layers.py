@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.recipes.finetune.model_trial import REFUSALS, shortened
-from trainer.recipes.kit import evaluation_mode, real
+from trainer.recipes.kit import REFUSALS, evaluation_mode, real, shortened
 
 # Of a row's length. SmolLM2's end of a turn lies 1% of it from another row, and 14% once it was taught to chat.
 _ALIKE, _VANISHED = 0.06, 0.01

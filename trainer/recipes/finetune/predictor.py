@@ -13,18 +13,17 @@ from torch import nn
 from trainer import InputError
 from trainer.recipes.finetune import base, reference
 from trainer.recipes.finetune.adapter import assembled
-from trainer.recipes.finetune.chat.fields import Fields
-from trainer.recipes.finetune.chat.layout import with_context
-from trainer.recipes.finetune.chat.messages import Conversation, Message, read_messages
+from trainer.recipes.finetune.chat.layout import conversation_of
 from trainer.recipes.finetune.chat.rendering import Refused
 from trainer.recipes.finetune.chat.template import ChatTemplate
 from trainer.recipes.finetune.classify import predictor as classifier
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import Pair, refuse_unembedded, tokenised, with_one_start
-from trainer.recipes.finetune.generation import CachedLogits
+from trainer.recipes.finetune.grpo.prompts import Prompt
 from trainer.recipes.finetune.layers import Layers
+from trainer.recipes.finetune.reward import predictor as scorer
 from trainer.recipes.kit import (
-    WHERE,
+    CachedLogits,
     ExactMatch,
     Generating,
     NextLogits,
@@ -38,6 +37,7 @@ from trainer.recipes.kit import (
     from_pretrained,
     read_recipe,
     reader_for,
+    unadapted,
     write_recipe,
 )
 
@@ -70,7 +70,7 @@ class ChatPredictor(Generating):
     def __init__(self, config: FinetuneConfig, model: Any, tokenizer: Any, facts: Facts) -> None:
         self.config, self.tokenizer, self.facts, self.converses = config, tokenizer, facts, facts.converses
         self.model = self.module = model
-        self.base = base.unadapted(model)
+        self.base = unadapted(model)
         self.longest = getattr(self.base.config.get_text_config(), "max_position_embeddings", self.longest)
         configured = self.base.generation_config.eos_token_id
         self.template = ChatTemplate(tokenizer, [configured] if isinstance(configured, int) else configured or [])
@@ -80,7 +80,7 @@ class ChatPredictor(Generating):
     def prompt(self, given: Any) -> list[int]:
         """Of a text, a list of messages, or an object with `messages` and perhaps `tools`."""
         try:
-            text = self.template.prompt(_conversation(given)) if self.converses else str(given)
+            text = self.template.prompt(conversation_of(given)) if self.converses else str(given)
         except Refused as refusal:
             raise InputError(f"the prompt cannot be used: {refusal}") from refusal
         start = enough_of(text, self.tokenizer, self.longest)
@@ -105,6 +105,8 @@ class ChatPredictor(Generating):
     def questions(self, matching: ExactMatch, config: FinetuneConfig, is_own: bool, open_sets: Any) -> Questions:
         def question(row: Any) -> Question:
             """Of a conversation, the last turn that is learnt."""
+            if isinstance(row, Prompt):
+                return Question(row.tokens.tolist(), row.answer)
             example = row.chosen if isinstance(row, Pair) else row
             has_a_prompt = self.converses or isinstance(row, Pair)
             first = int(np.flatnonzero(~example.learnt)[-1]) + 1 if has_a_prompt else None
@@ -130,21 +132,9 @@ class ChatPredictor(Generating):
         return ChatPredictor(config, model, self.tokenizer, replace(self.facts, started_from=None))
 
 
-def _conversation(given: Any) -> Conversation:
-    if not isinstance(given, list | dict):
-        return Conversation([Message("user", str(given))])
-    if isinstance(given, list) and given and all(isinstance(part, str) for part in given):
-        raise InputError(
-            "a list is one conversation, of messages with a role and a content. "
-            "Give several prompts one by one, as in predict(*prompts)"
-        )
-    row = Fields((given if isinstance(given, dict) else {"messages": given}) | {WHERE: "the prompt"})
-    return with_context(read_messages(row.required("messages"), row, "messages"), row)
-
-
 def load(config: FinetuneConfig, assets: Path) -> Predictor:
-    if config.objective == "classify":
-        return classifier.load(config, assets)
+    if config.scores_texts:
+        return (classifier if config.objective == "classify" else scorer).load(config, assets)
     facts = Facts.of(read_recipe(assets))
     if config.method == "full":
         model = base.from_settings(assets, KIND)

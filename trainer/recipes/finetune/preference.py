@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer import InputError
 from trainer.recipes.finetune.examples import Pair
 from trainer.recipes.finetune.experts import wrappers_of
-from trainer.recipes.finetune.packing import CausalBatches
-from trainer.recipes.kit import replaced
+from trainer.recipes.kit import CausalBatches, replaced
 
 
 @dataclass
@@ -23,6 +23,14 @@ class AdapterReference:
     model: nn.Module
     first_adapter: dict[str, Tensor] = field(default_factory=dict)
     """That of --init-from, which then stands in the place of the one that trains."""
+
+    def __post_init__(self) -> None:
+        settings = getattr(self.model, "peft_config", {}).get("default")
+        if settings and (settings.use_dora or settings.modules_to_save or settings.bias != "none"):
+            raise InputError(
+                "the reference is the model with its adapter switched off, which DoRA and modules that are trained "
+                "whole do not allow. Use plain LoRA, on top of `trainer export --merge` if they were trained earlier"
+            )
 
     @contextmanager
     def in_place(self, device: torch.device) -> Iterator[None]:
@@ -91,8 +99,7 @@ class PreferenceBatches:
         return self.causal.packed
 
     def __call__(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        with torch.no_grad():
-            before = self._of_the_reference(model, batch)
+        before = of_the_reference(self.causal, self.reference, model, batch)
         # Token by token, since the sums over long answers are large and nearly equal.
         losses, router_losses = self.causal.with_router_losses(model, batch, "none")
         gains = -losses - before
@@ -108,14 +115,16 @@ class PreferenceBatches:
             "chosen_reward": chosen.sum(),
         }
 
-    def _of_the_reference(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        if isinstance(self.reference, nn.Module):
-            return self._log_probabilities(self.reference, batch)
-        with self.reference.in_place(batch["inputs"].device):
-            return self._log_probabilities(model, batch)
 
-    def _log_probabilities(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        return -self.causal.losses(model, batch, "none")
+def of_the_reference(
+    causal: CausalBatches, reference: AdapterReference | nn.Module, model: nn.Module, batch: dict[str, Any]
+) -> Tensor:
+    """Each target's log-probability."""
+    with torch.no_grad():
+        if isinstance(reference, nn.Module):
+            return -causal.losses(reference, batch, "none")
+        with reference.in_place(batch["inputs"].device):
+            return -causal.losses(model, batch, "none")
 
 
 def collate_pairs(causal: CausalBatches, pairs: list[Pair]) -> dict[str, Tensor]:

@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.recipes.finetune.config import FinetuneConfig
-from trainer.recipes.finetune.packing import CausalBatches
-from trainer.recipes.kit import Hints, default_device, has_varlen, peft, setting
+from trainer.recipes.kit import CausalBatches, Hints, default_device, peft, setting
 
 _USUAL_TOKENS = 256
 
@@ -17,7 +16,7 @@ _USUAL_TOKENS = 256
 def hints_for(config: FinetuneConfig, model: Any, batches: CausalBatches | None = None) -> Hints:
     paths: dict[str, Any] = {}
     is_half_on_a_gpu = config.precision in ("bf16", "fp16") and default_device().type not in ("cpu", "mps")
-    if is_half_on_a_gpu and batches and batches.packed and has_varlen():
+    if batches and batches.suits_varlen(config.precision):
         paths["variable-length attention"] = batches.with_varlen
     if config.method == "lora" and (is_half_on_a_gpu or not config.quantize):
         paths["lean adapters"] = partial(_lean_adapters, model, is_half_on_a_gpu)

@@ -11,6 +11,7 @@ from trainer.recipes.finetune.base import pinned
 from trainer.recipes.finetune.classify import task as classify
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.foreign import with_the_adapters_base
+from trainer.recipes.finetune.reward import task as reward_model
 from trainer.recipes.kit import (
     Earlier,
     RecipeTask,
@@ -29,6 +30,8 @@ from trainer.recipes.kit import (
 _USUAL_LR = {
     "sft": {"lora": 2e-4, "full": 2e-5},
     "dpo": {"lora": 2e-5, "full": 1e-6},
+    "reward": {"lora": 2e-4, "full": 1e-5},
+    "grpo": {"lora": 5e-5, "full": 1e-6},
     "classify": {"lora": 1e-3, "full": 5e-5},
 }
 
@@ -47,12 +50,15 @@ def build(config: FinetuneConfig, earlier: Earlier | None = None) -> RecipeTask:
         warn("this CPU has no bf16 instructions, so --base-dtype bf16 runs many times slower than fp32. Drop the flag")
     # FSDP warns against changing a model's output in place, which these losses do not do.
     filter_warnings("ignore", r"FSDP2-wrapped module \(.*\) returned a view")
-    return (classify if config.objective == "classify" else causal).build(config, splits, earlier)
+    return _module_for(config).build(config, splits, earlier)
 
 
 def task_for(predictor: Any, config: FinetuneConfig) -> RecipeTask:
-    module: Any = classify if config.objective == "classify" else causal
-    return module.task_for(predictor, config, open_splits(config, "json"))
+    return _module_for(config).task_for(predictor, config, open_splits(config, "json"))
+
+
+def _module_for(config: FinetuneConfig) -> Any:
+    return {"classify": classify, "reward": reward_model}.get(config.objective, causal)
 
 
 def _usual_base_dtype(config: FinetuneConfig) -> Any:
@@ -63,7 +69,10 @@ def _refuse_another_kind(config: FinetuneConfig, theirs: dict[str, Any], is_resu
     for name in ("objective", "quantize") if is_resumed else ():
         if getattr(config, name) != theirs[name]:
             raise InputError(f"{config.out} holds a run with another {flag(name)}. Give another --out")
-    has_another_head = (config.objective == "classify") != (theirs.get("objective") == "classify")
+    has_another_head = (
+        len({kind if kind in ("classify", "reward") else "" for kind in (config.objective, theirs.get("objective"))})
+        > 1
+    )
     if has_another_head or (not is_resumed and config.method != theirs.get("method", config.method)):
         raise InputError(
             f"--init-from {config.init_from} has another {'kind of head' if has_another_head else '--method'}. Export "

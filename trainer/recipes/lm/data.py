@@ -3,6 +3,7 @@
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from trainer.recipes.kit import (
     CONTINUES,
     HOLDOUT_SHARE,
     IGNORED,
+    WHERE,
+    BadRecord,
     Prepared,
     PreparedRows,
     Row,
@@ -30,13 +33,17 @@ from trainer.recipes.kit import (
     columns_of,
     current_rules,
     derive,
+    find_column,
     hold_out,
     in_groups,
     prepared,
     text_cell,
 )
 from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.shards import unknown_id
 from trainer.recipes.lm.tokenizers import Tokenizer
+
+IDS = "input_ids"
 
 
 def standard_library() -> str:
@@ -53,7 +60,7 @@ def standard_library() -> str:
 
 @dataclass(frozen=True)
 class Documents:
-    """Finds the text in a source's rows."""
+    """Finds the text in a source's rows, or the ids that were made of it."""
 
     column: str
 
@@ -61,6 +68,8 @@ class Documents:
     def of(source: Source, config: LMConfig) -> "Documents":
         row = source.first_row
         texts = [name for name in columns_of(row) if isinstance(row[name], str)]
+        if IDS in row and not config.text_column and not any(find_column(texts, name) for name in ("text", "content")):
+            return Documents(IDS)
         named = None if columns_of(row) == ["text"] else config.text_column  # a text file has no columns
         column = choose_column(row, named, ("text", "content"), "--text-column", texts)
         return Documents(column)
@@ -96,6 +105,9 @@ class Encoder:
 
     def tokens(self, rows: Iterable[Row], tally: Tally) -> Iterator[np.ndarray]:
         """A separator stands before each document, and also after a line, so that its end is learnt."""
+        if self.documents.column == IDS:
+            yield from filter(len, tally.converted(partial(self._ids_in, tally=tally), rows))
+            return
         dtype: Any = self.tokenizer.dtype
         separator, texts = np.array([self.tokenizer.separator], dtype), self.documents.texts(rows, tally)
         if self.lines:
@@ -107,6 +119,17 @@ class Encoder:
                 tally.counts["truncated_rows"] += 1
                 tokens = tokens[: self.context + 1]
             yield tokens
+
+    def _ids_in(self, row: Row, tally: Tally) -> np.ndarray:
+        """As they are: whoever made them has put in the separators."""
+        ids = np.array(given if isinstance(given := row.get(IDS), list) else None)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise BadRecord(f"{row[WHERE]}: {IDS!r} is not a list of whole numbers")
+        if ids.size and not 0 <= ids.min() <= ids.max() < self.tokenizer.size:
+            raise unknown_id(ids, self.tokenizer.size, self.tokenizer.name, row[WHERE])
+        if self.lines and len(ids) > self.context + 1:
+            tally.counts["truncated_rows"] += 1
+        return ids[: self.context + 1 if self.lines else None].astype(self.tokenizer.dtype)
 
     def for_training(self, rows: list[Row], tally: Tally) -> Sequence[np.ndarray]:
         """A window's text as full sequences. The last is filled up from the window's start, so nothing is lost."""
@@ -196,13 +219,17 @@ def load_data(splits: Splits, tokenizer: Tokenizer, config: LMConfig) -> tuple[A
     def encoder(source: Source) -> Encoder:
         return Encoder(Documents.of(source, config), tokenizer, config.context, config.lines)
 
+    def is_streamed(source: Source) -> bool:
+        """Ids are never copied into the cache."""
+        return config.streaming or Documents.of(source, config).column == IDS
+
     def load(source: Source, training: bool) -> Any:
-        if config.streaming:
+        if is_streamed(source):
             return source.stream(encoder(source).for_training if training else encoder(source).for_validation)
         return _indexed(source, encoder(source), config, (0, 1), training)
 
     def split(source: Source) -> tuple[Any, Any]:
-        if config.streaming:
+        if is_streamed(source):
             return load(source, True).split()[0], load(source, False).split()[1]
         if config.lines:
             return hold_out(load(source, False))

@@ -27,7 +27,8 @@ class LMExporter(Exporter):
     may_be_large = True
 
     def __init__(self, config: LMConfig) -> None:
-        self._config, self.formats = config, ("transformers",) if config.arch == "gpt" else ()
+        self._config, self.formats = config, () if config.arch == "lstm" else ("transformers",)
+        self.own_format = "transformers" if config.is_stock else None
 
     def trial_inputs(self, predictor: LMPredictor) -> list[Any]:
         if not isinstance(predictor.tokenizer, Characters):
@@ -37,11 +38,13 @@ class LMExporter(Exporter):
 
     def write_assets(self, predictor: LMPredictor, stored: Path, folder: Path, format: str | None) -> None:
         predictor.save(folder)
-        if format:
-            stock_files.save(predictor, folder)
+        if format and not self._config.is_stock:
+            stock_files.save_as_gpt_neox(predictor.config, predictor.tokenizer, folder)
 
     def weights_for(self, format: str | None, weights: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-        return (gpt_neox.their_weights(weights, self._config.heads), gpt_neox.LAYOUT) if format else (weights, None)
+        if format is None or self._config.is_stock:
+            return weights, None
+        return gpt_neox.their_weights(weights, self._config.heads), gpt_neox.LAYOUT
 
     def stock_outputs(self, predictor: LMPredictor, inputs: list[Any], folder: Path) -> Tensor:
         return stock_logits(stock_model(_KIND, folder), predictor, inputs, folder)

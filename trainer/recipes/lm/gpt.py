@@ -45,13 +45,15 @@ class Block(nn.Module):
         nn.init.zeros_(self.attention_out.weight)
         nn.init.zeros_(self.mlp_out.weight)
 
-    def forward(self, x: Tensor, turns: Tensor, attend: Callable[..., Tensor] | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, turns: Tensor, attend: Callable[..., Tensor] | None = None, visible: Tensor | None = None
+    ) -> Tensor:
         batch, length, width = x.shape
         dropout = self.dropout * self.training
         qkv = _rotated(self.qkv(self.attention_norm(x)), turns)
         q, k, v = (part.transpose(1, 2) for part in qkv.view(batch, length, 3, self.heads, -1).unbind(2))
         if attend is None:
-            attended = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+            attended = F.scaled_dot_product_attention(q, k, v, visible, dropout_p=dropout, is_causal=visible is None)
         else:
             attended = attend(q, k, v)
         x = x + F.dropout(self.attention_out(attended.transpose(1, 2).reshape(batch, length, width)), dropout)
@@ -94,16 +96,22 @@ class GPT(nn.Module):
         last: Tensor | None = None,
         caches: list[KeyValueCache] | None = None,
         targets: Tensor | None = None,
+        separator: int | None = None,
     ) -> Tensor:
         """(batch, length) token ids to (batch, length, vocabulary) logits, or to the summed loss of `targets`.
 
         To generate, give the position of each sequence's `last` token, and get the logits of that one alone. Once the
-        `caches`, one a block, have seen the prompts, `tokens` holds only that token.
+        `caches`, one a block, have seen the prompts, `tokens` holds only that token. With a `separator`, attention
+        stays within the document that each one begins.
         """
         x, turns = self.dropout(self.embedding(tokens)), self.turns[: tokens.shape[1]]
         if last is None:
+            visible = None
+            if separator is not None:
+                documents = (tokens == separator).cumsum(1)
+                visible = (documents[:, None, :, None] == documents[:, None, None]).tril()
             for block in self.blocks:
-                x = block(x, turns)
+                x = block(x, turns, visible=visible)
             return self.head(self.norm(x), targets)
         goes_on = bool(caches and caches[0].states is not None)
         turns = self.turns[last][:, None] if goes_on else turns

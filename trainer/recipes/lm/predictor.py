@@ -1,4 +1,5 @@
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer import InputError
 from trainer.recipes.kit import (
+    CachedLogits,
     ExactMatch,
     Generating,
     NextLogits,
@@ -14,12 +16,14 @@ from trainer.recipes.kit import (
     Questions,
     examples_in,
     filter_warnings,
+    from_pretrained,
     open_sources,
     read_recipe,
     text_cell,
     usual_columns,
     write_recipe,
 )
+from trainer.recipes.lm import stock_arch, stock_files
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.data import Documents
 from trainer.recipes.lm.gpt import GPT, KeyValueCache
@@ -29,10 +33,14 @@ from trainer.recipes.lm.tokenizers import Tokenizer, saved_tokenizer
 
 class LMPredictor(Generating):
     continues = True
+    model: Any
 
-    def __init__(self, config: LMConfig, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: LMConfig, tokenizer: Tokenizer, assets: Path | None = None) -> None:
+        """`assets` has the config of a stock architecture, once it has been trained."""
         self.config, self.tokenizer = config, tokenizer
-        self.model = self.module = _model(config, tokenizer.size)
+        if config.is_stock:
+            settings = from_pretrained("AutoConfig", assets) if assets else stock_arch.settings_for(config, tokenizer)
+        self.model = self.module = stock_arch.new_model(settings) if config.is_stock else _model(config, tokenizer.size)
 
     def prompt(self, given: Any) -> list[int]:
         prompt = self.tokenizer.encode([str(given)])[0].tolist()
@@ -49,7 +57,7 @@ class LMPredictor(Generating):
         return self.tokenizer.decode(tokens)
 
     def next_logits(self, model: nn.Module, device: torch.device) -> NextLogits:
-        return _Windows(model, self.config, device)
+        return _StockWindows(model, self, device) if self.config.is_stock else _Windows(model, self.config, device)
 
     @property
     def stops(self) -> Collection[int]:
@@ -72,6 +80,23 @@ class LMPredictor(Generating):
 
     def save(self, folder: Path) -> None:
         write_recipe(folder, self.config, **self.tokenizer.save(folder))
+        if self.config.is_stock:
+            self.model.config.save_pretrained(folder)
+            positions = getattr(self.model.config, "max_position_embeddings", None)
+            stock_files.save_tokenizer(self.config, self.tokenizer, folder, positions)
+
+
+class _StockWindows:
+    """As `_Windows`, with the model's own cache."""
+
+    def __init__(self, model: nn.Module, predictor: LMPredictor, device: torch.device) -> None:
+        self._anew, self._context = partial(CachedLogits, model, predictor.model, device), predictor.config.context
+        self._cached = self._anew()
+
+    def __call__(self, sequences: dict[int, list[int]]) -> Tensor:
+        if max(map(len, sequences.values())) <= self._context:
+            return self._cached(sequences)
+        return self._anew()({number: tokens[-self._context :] for number, tokens in sequences.items()})
 
 
 class _Windows:
@@ -107,7 +132,7 @@ class _Windows:
 
 
 def load(config: LMConfig, assets: Path) -> LMPredictor:
-    return LMPredictor(config, saved_tokenizer(assets, read_recipe(assets)))
+    return LMPredictor(config, saved_tokenizer(assets, read_recipe(assets)), assets)
 
 
 def _model(config: LMConfig, vocabulary: int) -> nn.Module:

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from trainer.recipes.kit import require, transformers
-from trainer.recipes.lm.predictor import LMPredictor
+from trainer.recipes.lm.config import LMConfig
+from trainer.recipes.lm.tokenizers import Tokenizer
 
 _SEPARATOR = "<|endoftext|>"
 
 
-def save(predictor: LMPredictor, folder: Path) -> None:
-    config, ours, library = predictor.config, predictor.tokenizer, transformers("--format transformers")
+def save_as_gpt_neox(config: LMConfig, ours: Tokenizer, folder: Path) -> None:
+    library = transformers("--format transformers")
     ends = {"bos_token_id": ours.separator, "eos_token_id": ours.separator}
     library.GPTNeoXConfig(
         architectures=["GPTNeoXForCausalLM"],
@@ -26,6 +27,11 @@ def save(predictor: LMPredictor, folder: Path) -> None:
         rope_parameters={"rope_type": "default", "rope_theta": 10_000.0, "partial_rotary_factor": 1.0},
         **ends,
     ).save_pretrained(folder)
+    save_tokenizer(config, ours, folder, config.context)
+
+
+def save_tokenizer(config: LMConfig, ours: Tokenizer, folder: Path, longest: int | None) -> None:
+    library, ends = transformers("a stock tokenizer"), {"bos_token_id": ours.separator, "eos_token_id": ours.separator}
     library.GenerationConfig(**ends, pad_token_id=ours.separator).save_pretrained(folder)
 
     tokenizers = require("tokenizers", "finetune", "--format transformers")
@@ -41,7 +47,7 @@ def save(predictor: LMPredictor, folder: Path) -> None:
         eos_token=separator,
         pad_token=separator,
         padding_side="left",
-        split_special_tokens=True,
-        model_max_length=config.context,
+        split_special_tokens=not config.is_stock,  # `finetune` writes them into its texts
+        model_max_length=longest,
         model_input_names=["input_ids", "attention_mask"],
     ).save_pretrained(folder)

@@ -1,5 +1,6 @@
 """Text to token ids and back: characters, bytes, or a Hugging Face tokenizer. Each has a separator token."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from trainer.recipes.kit import digest, enough_of, from_pretrained, ids_in_piece
 class Tokenizer:
     """UTF-8 bytes."""
 
-    size, separator, key = 257, 256, "byte"
+    size, separator, key, name = 257, 256, "byte", "byte"
 
     @property
     def dtype(self) -> type:
@@ -33,6 +34,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ord("\n") if token == self.separator else token for token in ids).decode(errors="replace")
+
+    def byte_counts(self) -> list[int]:
+        """For each token, its text's bytes in UTF-8. The separator counts as one, like a line break."""
+        return [1] * self.size
 
     def in_tokenizers(self, library: Any) -> Any:
         """The same ids from a `tokenizers.Tokenizer`, which may lack the separator."""
@@ -69,6 +74,9 @@ class Characters(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return "".join((self.characters + "\n")[token] for token in ids)
 
+    def byte_counts(self) -> list[int]:
+        return [len(character.encode(errors="surrogatepass")) for character in self.characters] + [1]
+
     def in_tokenizers(self, library: Any) -> Any:
         # Not BPE, which would drop an unknown character without an error.
         tokenizer = library.Tokenizer(library.models.WordLevel({c: n for n, c in enumerate(self.characters)}))
@@ -83,6 +91,7 @@ class Characters(Tokenizer):
 class Pretrained(Tokenizer):
     def __init__(self, name: str | Path) -> None:
         self._tokenizer = tokenizer = from_pretrained("AutoTokenizer", name)
+        self.name = str(name)
         separator = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.sep_token_id
         self.separator = len(tokenizer) if separator is None else separator
         self.size = max(len(tokenizer), self.separator + 1)
@@ -103,6 +112,21 @@ class Pretrained(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode([token for token in ids if token < len(self._tokenizer)]))
+
+    def byte_counts(self) -> list[int]:
+        special, decoder = set(self._tokenizer.all_special_ids), repr(self._tokenizer.backend_tokenizer.decoder)
+
+        def count(token: str) -> int:
+            if "ByteLevel" in decoder:  # a letter for each byte
+                return len(token)
+            if "WordPiece" in decoder:
+                return len((token[2:] if token.startswith("##") else f" {token}").encode())
+            return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else len(token.replace("▁", " ").encode())
+
+        counts = [1] * self.size
+        for token, number in self._tokenizer.get_vocab().items():
+            counts[number] = 1 if number in special else count(token)
+        return counts
 
     def in_tokenizers(self, library: Any) -> Any:
         return library.Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())

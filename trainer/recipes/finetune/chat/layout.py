@@ -59,8 +59,10 @@ class Layout:
     def of(row: Row, config: FinetuneConfig) -> "Layout":
         flags = {name: getattr(config, f"{name}_column", None) for name in ("messages", "prompt", "response", "text")}
         named = {name: choose_column(row, given, (), f"--{name}-column") for name, given in flags.items() if given}
-        if config.objective == "dpo":
-            return _of_preferences(row, named)
+        if config.objective in ("dpo", "reward"):
+            return _of_preferences(row, named, config.objective)
+        if config.objective == "grpo":
+            return _of_prompts(row, named)
         if named:
             return Layout(**named, is_plain="text" in named)  # type: ignore[arg-type]
         if usual := usual_columns(row):
@@ -76,8 +78,8 @@ class Layout:
     def conversation(self, fields: Fields) -> Conversation:
         if self.messages:
             return with_context(read_messages(fields.required(self.messages), fields, self.messages), fields)
-        assert self.prompt and self.response
-        answer = _answer(fields.required(self.response), fields, self.response)
+        assert self.prompt
+        answer = _answer(fields.required(self.response), fields, self.response) if self.response else []
         if answer and not answer[-1].reasoning:
             answer[-1].reasoning = fields.optional_text(*REASONING)
         return with_context(self._question(fields) + answer, fields)
@@ -136,6 +138,19 @@ def with_context(messages: list[Message], fields: Fields) -> Conversation:
     return Conversation(messages, read_tools(fields.take("tools", "functions"), fields), options)
 
 
+def conversation_of(given: Any) -> Conversation:
+    """Of a text, a list of messages, or an object with `messages` and perhaps `tools`."""
+    if not isinstance(given, list | dict):
+        return Conversation([Message("user", str(given))])
+    if isinstance(given, list) and given and all(isinstance(part, str) for part in given):
+        raise InputError(
+            "a list is one conversation, of messages with a role and a content. "
+            "Give several prompts one by one, as in predict(*prompts)"
+        )
+    row = Fields((given if isinstance(given, dict) else {"messages": given}) | {WHERE: "the prompt"})
+    return with_context(read_messages(row.required("messages"), row, "messages"), row)
+
+
 def is_undesirable(fields: Fields) -> bool:
     """Files for KTO mark each answer as good or bad. A `label` of 0 or 1 may be anything, so it is only named."""
     is_flag = str(fields.look("label")).strip().lower() in ("true", "false")
@@ -191,7 +206,7 @@ def has_preferences(source: Source) -> bool:
         return False
 
 
-def _of_preferences(row: Row, named: dict[str, str]) -> Layout:
+def _of_preferences(row: Row, named: dict[str, str], objective: str = "dpo") -> Layout:
     messages = named.get("messages") or (None if named else first_column(row, MESSAGE_COLUMNS))
     prompt = None if messages else named.get("prompt") or first_column(row, _PROMPTS)
     if pair := first_pair(row, _PREFERENCES):
@@ -202,8 +217,24 @@ def _of_preferences(row: Row, named: dict[str, str]) -> Layout:
     if (both := first_column(row, ("output",))) and isinstance(row[both], list):
         return Layout(messages, prompt, both, rejected=both)
     raise InputError(
-        f"--objective dpo needs the columns chosen and rejected, and {row[WHERE]} has: {_columns(row)}. Rename them"
+        f"--objective {objective} needs the columns chosen and rejected, and {row[WHERE]} has: {_columns(row)}. "
+        "Rename them"
     )
+
+
+def _of_prompts(row: Row, named: dict[str, str]) -> Layout:
+    """An answer may be missing."""
+    usual = usual_columns(row) or {}
+    messages = named.get("messages") or (None if "prompt" in named else usual.get("messages"))
+    prompt = (
+        None if messages else named.get("prompt") or usual.get("prompt") or first_column(row, (*_PROMPTS, "problem"))
+    )
+    if not (messages or prompt):
+        raise InputError(f"--objective grpo needs prompts, and {row[WHERE]} has: {_columns(row)}. Give --prompt-column")
+    response = (
+        named.get("response") or usual.get("response") or first_column(row, ("answer", "solution", "ground_truth"))
+    )
+    return Layout(messages, prompt, response)
 
 
 def _columns(row: Row) -> str:

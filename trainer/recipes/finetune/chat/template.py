@@ -52,9 +52,15 @@ class ChatTemplate:
     def _render_today(self) -> Renderer:
         return Renderer(self.tokenizer)
 
-    def prompt(self, conversation: Conversation) -> str:
+    def prompt(self, conversation: Conversation, for_training: bool = False) -> str:
         self._refuse_what_it_lacks(conversation)
-        return self._rendered_already(conversation.messages) or self._render_today(conversation, prompt=True)
+        render = self._render if for_training else self._render_today
+        return self._rendered_already(conversation.messages) or render(conversation, prompt=True)
+
+    def whole(self, conversation: Conversation) -> str:
+        """As `apply_chat_template` gives it."""
+        self._refuse_what_it_lacks(conversation)
+        return self._render(conversation)
 
     def turns(self, conversation: Conversation, adds_once: bool = True) -> Iterator[Turn]:
         """Those that are learnt. One that opens the conversation has no prompt, and is context."""

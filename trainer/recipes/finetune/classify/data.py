@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trainer import InputError
-from trainer.recipes.finetune.chat.fields import Fields
+from trainer.recipes.finetune.chat.fields import Fields, nested
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import lengths_in, list_column, spelling_of
 from trainer.recipes.finetune.examples import refuse_unembedded
@@ -48,7 +49,9 @@ class LabelledTexts:
     def __init__(self, source: Source, config: FinetuneConfig, fallback_names: Sequence[str] = ()) -> None:
         self.source, row = source, source.first_row
         self.label = choose_column(row, config.label, _LABELS, "--label", source.class_names)
-        self.names = [label_text(name) for name in source.class_names.get(self.label, fallback_names)]
+        names = source.class_names.get(self.label) or source.names_in_lists(self.label) or fallback_names
+        self.names = [label_text(name) for name in names]
+        self.has_lists = _listed(row[self.label]) is not None
         others = [name for name in columns_of(row) if name != self.label]
         pairs = ([find_column(others, name) for name in pair] for pair in _PAIRS)
         first, second = next((pair for pair in pairs if all(pair) and not config.text_column), (None, None))
@@ -59,11 +62,25 @@ class LabelledTexts:
 
     @property
     def key(self) -> list[Any]:
-        return [self.source.cache_key, self.columns, self.label, self.names]
+        return [self.source.cache_key, self.columns, self.label, self.names, *["lists"] * self.has_lists]
 
     def class_of(self, fields: Fields) -> str | None:
         """None for a row that has no label. Test splits write that as -1, beside numbered classes with names."""
-        if isinstance(label := fields.take(self.label), list | dict):
+        return self._name_of(fields.take(self.label), fields)
+
+    def classes_of(self, fields: Fields) -> list[str] | None:
+        """An empty list says that the row is of no class."""
+        if not self.has_lists:
+            return None if (name := self.class_of(fields)) is None else [name]
+        if (value := fields.required(self.label)) in (None, ""):
+            return None
+        listed = [value] if (found := _listed(value)) is None else found
+        if len(set(map(str, listed))) < len(listed) and all(item in (0, 1) for item in listed):
+            raise fields.bad(f"its {self.label!r} is {value!r}, a flag for each class. List its classes instead")
+        return [name for item in listed if (name := self._name_of(item, fields))]
+
+    def _name_of(self, label: Any, fields: Fields) -> str | None:
+        if isinstance(label, list | dict):
             raise fields.bad(f"its {self.label!r} is {label!r}, which is not one class")
         # pandas writes 1.0 for 1 in a column that has a gap.
         text = "" if label is None else re.sub(r"^(-?\d+)\.0$|^(?:nan|NaN)$", r"\1", label_text(label))
@@ -74,14 +91,22 @@ class LabelledTexts:
     def classes(self) -> list[str]:
         def scan() -> list[str]:
             say(f"reading {self.source.name} once to list its classes")
-            found = set()
-            for label in self.source.tally(quiet=True).converted(self.class_of, map(Fields, self.source.rows())):
-                found.add(label)
+            found = set[str]()
+            for names in self.source.tally(quiet=True).converted(self.classes_of, map(Fields, self.source.rows())):
+                found.update(names or ())
                 if len(found) > MOST_CLASSES:
                     raise InputError(f"{self.label!r} has over {MOST_CLASSES:,} values. Name the classes with --label")
             return sorted_classes(filter(None, found))
 
         return self.names or list(cached_json("text-classes", self.key, scan))
+
+
+def _listed(value: Any) -> list[Any] | None:
+    """A table's cell may spell a list."""
+    if isinstance(value, str) and re.fullmatch(r"""\[\s*(["'\d].*)?\]""", value, re.DOTALL):
+        with suppress(ValueError):
+            value = nested(value)
+    return value if isinstance(value, list) else None
 
 
 @dataclass
@@ -133,7 +158,7 @@ class Numbered:
         return filter(None, tally.converted(partial(self._example, tally=tally), map(Fields, rows)))
 
     def _example(self, fields: Fields, tally: Tally) -> Row | None:
-        if (label := self.labelled.class_of(fields)) is None:
+        if (names := self.labelled.classes_of(fields)) is None:
             tally.counts["rows_without_a_label"] += 1
             return None
         cells = ((fields.required(name), name) for name in self.labelled.columns)
@@ -145,7 +170,9 @@ class Numbered:
         if example.pop("is_cut"):
             tally.counts["truncated_rows"] += 1
         fields.count_unused(tally)
-        return example | {"label": self.numbering(label, fields.where)}
+        numbers = [self.numbering(name, fields.where) for name in names]
+        hot = [int(number in numbers) for number in range(len(self.numbering.classes) * self.labelled.has_lists)]
+        return example | {"label": hot or numbers[0]}
 
 
 class StoredTexts(PreparedRows):
@@ -172,7 +199,10 @@ def load_texts(labelled: LabelledTexts, encoder: TextEncoder, classes: list[str]
     # A tokenizer keeps the truncation of its last call, and its text, which is part of the key, shows that.
     encoder.tokenizer.backend_tokenizer.no_truncation()
     key = [labelled.key, classes, spelling_of(encoder.tokenizer), encoder.context, encoder.vocabulary]
-    texts = StoredTexts(prepared("texts", key, StoredTexts.SCHEMA, batches, config.skip_bad_rows))
+    schema = (
+        StoredTexts.SCHEMA.set(2, pa.field("label", pa.list_(pa.int8()))) if labelled.has_lists else StoredTexts.SCHEMA
+    )
+    texts = StoredTexts(prepared("texts", key, schema, batches, config.skip_bad_rows))
     if not len(texts):
         raise InputError(f"no row of {source.name} has a text and a label ({tallies(texts.counts)}). Give other data")
     texts.lengths = lengths_in(texts.columns["tokens"])

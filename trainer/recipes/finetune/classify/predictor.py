@@ -22,15 +22,17 @@ from trainer.recipes.kit import (
     class_predictions,
     format_of,
     from_pretrained,
+    label_sets,
     open_sources,
     read_recipe,
     say,
+    unadapted,
     warn,
     write_recipe,
 )
 
 KIND = "AutoModelForSequenceClassification"
-_BATCH, _LEARNT = 32, ("classes", "numbered", "columns", "layers")
+_BATCH, _LEARNT = 32, ("classes", "numbered", "columns", "layers", "is_multi_label")
 
 
 class TextClassifier(nn.Module):
@@ -56,7 +58,8 @@ class TextPredictor(OnePass):
     def __init__(self, config: FinetuneConfig, model: Any, tokenizer: Any, learnt: dict[str, Any]) -> None:
         """`learnt` has the `classes`, the names of `numbered` labels, one or two text `columns`, and `layers`."""
         self.config, self.model, self.tokenizer, self.learnt = config, model, tokenizer, learnt
-        self.classes, self.columns, self.base = learnt["classes"], learnt["columns"], base.unadapted(model)
+        self.classes, self.columns, self.base = learnt["classes"], learnt["columns"], unadapted(model)
+        self.is_multi_label = bool(learnt.get("is_multi_label"))
         positions = getattr(self.base.config.get_text_config(), "max_position_embeddings", config.context)
         # RoBERTa and its kin count their positions from behind the pad token's number.
         embeddings = getattr(self.base.base_model, "embeddings", None)
@@ -78,7 +81,7 @@ class TextPredictor(OnePass):
             say(f"{cut:,} of {len(named):,} input(s) are cut to {self.encoder.context:,} tokens, as in training")
 
     def _texts_in(self, given: Any, config: FinetuneConfig) -> list[tuple[Any, list[str]]]:
-        if isinstance(given, Path) or (isinstance(given, str) and _is_a_file_of_rows(given)):
+        if isinstance(given, Path) or (isinstance(given, str) and is_a_file_of_rows(given)):
             source, _ = open_sources(replace(config, data=None, val_data=str(given)), "json", by_line=True)
             return [(row[WHERE], self._texts_of(row)) for row in source.rows(source.tally())]
         texts = [given] if isinstance(given, str) else given
@@ -106,7 +109,7 @@ class TextPredictor(OnePass):
         return tuple(batch[name] for name in self.encoder.names)
 
     def decode(self, output: Tensor) -> list[dict[str, Any]]:
-        return class_predictions(output, self.classes)
+        return (label_sets if self.is_multi_label else class_predictions)(output, self.classes)
 
     def save(self, folder: Path) -> None:
         write_recipe(folder, self.config, **self.learnt)
@@ -122,7 +125,7 @@ class TextPredictor(OnePass):
         return TextPredictor(config, model, self.tokenizer, self.learnt)
 
 
-def _is_a_file_of_rows(text: str) -> bool:
+def is_a_file_of_rows(text: str) -> bool:
     if len(text) >= 256 or "\0" in text or format_of(text) in (None, "image"):
         return False
     if not (is_there := Path(text).is_file()) and " " not in text:
@@ -130,7 +133,11 @@ def _is_a_file_of_rows(text: str) -> bool:
     return is_there
 
 
-def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any) -> tuple[Any, set[str]]:
+def problem_of(is_multi_label: Any) -> str:
+    return "multi_label_classification" if is_multi_label else "single_label_classification"
+
+
+def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any, problem: str) -> tuple[Any, set[str]]:
     """And the names of the modules that have no pretrained weights."""
     model, report = base.load_base(
         config,
@@ -138,7 +145,7 @@ def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any) -> t
         id2label=dict(enumerate(classes)),
         label2id={name: number for number, name in enumerate(classes)},
         num_labels=len(classes),
-        problem_type="single_label_classification",
+        problem_type=problem,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
@@ -171,6 +178,8 @@ def load(config: FinetuneConfig, assets: Path) -> TextPredictor:
     else:
         base.require_the_same_base(config)
         with base.reading(config):
-            model, new_modules = with_a_head(config, recipe["classes"], tokenizer)
+            model, new_modules = with_a_head(
+                config, recipe["classes"], tokenizer, problem_of(recipe.get("is_multi_label"))
+            )
         model = trainable(model, new_modules, config, Layers.of(recipe), trains=False)
     return TextPredictor(config, model, tokenizer, {key: recipe.get(key) for key in _LEARNT})

@@ -2,12 +2,13 @@ import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from trainer import InputError
 from trainer.recipes.finetune import base, foreign
 from trainer.recipes.finetune.classify.data import LabelledTexts, load_texts
-from trainer.recipes.finetune.classify.predictor import TextPredictor, trainable, with_a_head
+from trainer.recipes.finetune.classify.predictor import TextPredictor, problem_of, trainable, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.layers import Layers, unused_layers
 from trainer.recipes.finetune.step import hints_for
@@ -19,6 +20,7 @@ from trainer.recipes.kit import (
     classification_sums,
     confusion_counts,
     from_pretrained,
+    guesses_in,
     hold_out,
     listing,
     macro_f1,
@@ -41,15 +43,18 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
     if known and set(classes) <= set(known):
         classes = known
     _check(classes, first)
+    if is_multi_label := first.has_lists:
+        say("the labels are lists, so each class is decided by itself")
     tokenizer = _tokenizer(config, in_pairs=len(first.columns) == 2)
     with base.reading(config, for_training=True):
-        model, new_modules = with_a_head(config, classes, tokenizer)
+        model, new_modules = with_a_head(config, classes, tokenizer, problem_of(is_multi_label))
     layers = Layers.of(read_recipe(earlier.assets)) if earlier else Layers(unused_layers(model, tokenizer))
     if layers and not earlier:
         layers.adapter = foreign.settings_of(config)
     model = trainable(model, new_modules, config, layers, trains=True)
     learnt = {
         "classes": classes,
+        "is_multi_label": is_multi_label,
         "numbered": first.names,
         "columns": first.columns,
         "layers": layers and asdict(layers),
@@ -96,10 +101,22 @@ def task_for(predictor: TextPredictor, config: FinetuneConfig, splits: Splits) -
                 f"the model reads {' and '.join(predictor.columns)}, and {source.name} has "
                 f"{' and '.join(labelled.columns)}. Give as many texts a row"
             )
+        if labelled.has_lists != predictor.is_multi_label:
+            wanted = "a list of labels" if predictor.is_multi_label else "one label"
+            raise InputError(f"the model has {wanted} for each text, and {source.name} has not. Write its labels so")
         return load_texts(labelled, predictor.encoder, predictor.classes, config)
 
     def split(source: Source) -> tuple[Any, Any]:
-        return load(source, True).split() if config.streaming else hold_out(load(source, True), label="label")
+        return (
+            load(source, True).split()
+            if config.streaming
+            else hold_out(load(source, True), label=None if predictor.is_multi_label else "label")
+        )
+
+    def show(row: Any) -> str:
+        numbers = np.flatnonzero(row["label"]) if predictor.is_multi_label else [row["label"]]
+        names = ", ".join(predictor.classes[number] for number in numbers)
+        return f"{names}: {predictor.tokenizer.decode(row['tokens'].tolist())}"
 
     (train_data, val_data), scores = splits.task_data(load, split), _Scores(predictor)
     return RecipeTask(
@@ -112,7 +129,7 @@ def task_for(predictor: TextPredictor, config: FinetuneConfig, splits: Splits) -
         metrics=scores.metrics,
         collate=predictor.encoder.collate,
         label="label",
-        show=lambda row: f"{predictor.classes[row['label']]}: {predictor.tokenizer.decode(row['tokens'].tolist())}",
+        show=show,
         assets=predictor.save,
         save_frozen=config.method != "lora",
         hints=hints_for(config, predictor.model),
@@ -131,7 +148,7 @@ class _Scores:
 
     def outputs(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         self._kept = batch, (logits := self._logits(model, batch))
-        return {"guess": logits.argmax(1), "label": batch["label"]}
+        return {"guess": guesses_in(logits, batch["label"]), "label": batch["label"]}
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         kept, self._kept = self._kept, None

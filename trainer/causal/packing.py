@@ -7,18 +7,25 @@ out how much of this a model allows.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer import linear_cross_entropy
-from trainer.recipes.finetune.base import plain_layer, unadapted
-from trainer.recipes.finetune.examples import Example
-from trainer.recipes.finetune.router_loss import RouterLoss, taking_router_logits
-from trainer.recipes.kit import PackedRows, replaced, setting
+from trainer.causal.router_loss import RouterLoss, taking_router_logits
+from trainer.causal.wrappers import plain_layer, unadapted
+from trainer.devices.device import default_device
+from trainer.scoped import replaced, setting
+from trainer.speed.attention import PackedRows, has_varlen
+from trainer.speed.head import linear_cross_entropy
+
+
+class Example(NamedTuple):
+    tokens: np.ndarray
+    learnt: np.ndarray
+    """Whether each token is a target. The first never is, since nothing comes before it."""
 
 
 @dataclass
@@ -105,6 +112,14 @@ class CausalBatches:
             if (head := _inside_wrappers(model).get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(of_the_targets))
             return model(**options).logits
+
+    def suits_varlen(self, precision: str | None) -> bool:
+        return (
+            self.packed
+            and precision in ("bf16", "fp16")
+            and default_device().type not in ("cpu", "mps")
+            and has_varlen()
+        )
 
     def with_varlen(self) -> Any:
         return setting(self, "uses_varlen", True)

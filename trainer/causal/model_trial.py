@@ -10,22 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.recipes.finetune.base import plain_layer
-from trainer.recipes.finetune.examples import Example
-from trainer.recipes.finetune.packing import CausalBatches
-from trainer.recipes.finetune.router_loss import RouterLoss, unknown_term
-from trainer.recipes.kit import (
-    attend,
-    attention_of,
-    current_rules,
-    evaluation_mode,
-    is_deferred,
-    repeated_blocks,
-    replaced,
-    setting,
-    to_device,
-    transformers,
-)
+from trainer.causal.packing import CausalBatches, Example
+from trainer.causal.router_loss import RouterLoss, unknown_term
+from trainer.causal.wrappers import plain_layer
+from trainer.data.placement import to_device
+from trainer.lazy.deferred_models import is_deferred
+from trainer.parallel.blocks import repeated_blocks
+from trainer.private.modules import attention_of
+from trainer.rules import current_rules
+from trainer.scoped import replaced, setting
+from trainer.sources.pretrained import transformers
+from trainer.speed.attention import attend
+from trainer.training.evaluation import evaluation_mode
 
 _ATTENTION = "trainer_packed"
 _TRIED_BLOCKS, _TRIED_WINDOW = 4, 3

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.recipes.finetune import router_loss
+from trainer.causal import router_loss
 
 # Releases of transformers, and its state-space models, name the cache differently.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -43,6 +43,16 @@ class CachedLogits:
         output = self._model(**on_device, **self._cache, **options, use_cache=True)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         return output.logits[:, -1]
+
+    def fan_out(self, prompts: list[list[int]], copies: int) -> Tensor:
+        """In place of the first call: each prompt is read once, and becomes so many sequences, numbered in order."""
+        if "position_ids" not in self._takes:
+            return self({number: prompts[number // copies] for number in range(len(prompts) * copies)})
+        logits, parents = self(dict(enumerate(prompts))), torch.arange(len(prompts) * copies) // copies
+        for cache in self._cache.values():
+            cache.reorder_cache(parents.to(self._device))
+        self._numbers = list(range(len(parents)))
+        return logits.repeat_interleave(copies, 0)
 
     def _keep(self, numbers: list[int]) -> None:
         """Answers that have ended leave the batch."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer import InputError
+from trainer.errors import InputError
 
 
 def is_on(model: Any) -> bool:

@@ -1,0 +1,1 @@
+"""--objective grpo: the model learns from the rewards of the answers that it samples."""

@@ -1,0 +1,1 @@
+"""--objective reward: a model that scores a conversation's last answer."""
