@@ -22,6 +22,7 @@ nav:
       - coming-from.md
       - project-photos.md
       - project-chat.md
+      - project-pipeline.md
   - Your own training:
       - own-loop.md
       - own-model.md

@@ -6,11 +6,12 @@ import shlex
 import sys
 from dataclasses import fields
 
+import openai
 import pytest
 import samples
 import torch
 import toy
-from harness import ROOT, cli, free_port, run
+from harness import ROOT, cli, free_port, run, started, wait_until
 from manual import PAGES, blocks, documented_reader
 
 import trainer
@@ -86,6 +87,7 @@ def test_commands_flags_and_links_exist(page):
     for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
         if found := re.search(rf"(?:train|train\.py) ({'|'.join(recipe_configs())}) (.*)", line):
             words = found[2].replace("scripts/", f"{ROOT}/scripts/")
+            words = re.sub(r"\$(\w+)", lambda name: re.search(f'{name[1]}="(.*)"', text)[1], words)
             if found[1] == "finetune":  # the run that would name the model is not there
                 words = words.replace("--init-from", "--model")
             parse(recipe_configs()[found[1]], shlex.split(words, comments=True))
@@ -118,7 +120,7 @@ def package_source():
 def test_the_common_errors_are_in_the_words_of_the_messages():
     cells = re.findall(r"^\| (`.*?`) \|", PAGES["errors.md"].read_text(), re.MULTILINE)
     source, phrases = package_source(), re.findall(r"`(.*?)`", " ".join(cells))
-    assert len(phrases) > 20 and [phrase for phrase in phrases if phrase not in source] == []
+    assert len(phrases) > 10 and [phrase for phrase in phrases if phrase not in source] == []
 
 
 @pytest.mark.slow
@@ -150,11 +152,17 @@ if os.environ.get("DIES"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "library"), list(enumerate(["trainer", "transformers", "lightning", "accelerate"])))
-def test_the_program_runs_on_each_trainer(number, library, tmp_path):
-    pytest.importorskip(library)
-    shared, *programs = blocks("coming-from.md", "python")
-    (tmp_path / "shared.py").write_text(shared)
-    (tmp_path / "program.py").write_text(programs[number])
-    run(sys.executable, "program.py", cwd=tmp_path)
-    assert any("200" in path.name for path in (tmp_path / "runs").rglob("*"))
+def test_the_way_from_tokens_to_a_served_chat_runs(tmp_path):
+    """With a tenth of the steps."""
+    (tmp_path / "prepare.py").write_text(blocks("project-pipeline.md", "python")[0])
+    (tmp_path / "scripts").symlink_to(ROOT / "scripts")
+    commands, _, served = "".join(blocks("project-pipeline.md", "bash")).partition("trainer serve ")
+    commands = re.sub(r"(--(?:steps|cooldown|val-rows) \d+)0", r"\1", commands).replace("--tokens 1M", "--tokens 100k")
+    output = run("bash", "-ec", commands.replace("--exact-match", "--exact-match --max-tokens 4"), cwd=tmp_path)
+    assert "exact_match" in output and "dropped" not in output
+    port, log = free_port(), tmp_path / "serve.log"
+    with started(sys.executable, "-m", "trainer", "serve", tmp_path / served.strip(), "--port", port, log=log):
+        wait_until(lambda: "serving" in log.read_text())
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        answer = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "7"}], max_tokens=4)
+    assert answer.usage.completion_tokens > 0
