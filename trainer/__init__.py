@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from trainer.first_use import import_on_first_use
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 
 __all__ = [
     "Checkpoints",
