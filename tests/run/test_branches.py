@@ -1,5 +1,6 @@
 """--branch-from and --cooldown."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -45,6 +46,8 @@ def test_what_would_not_be_that_run_is_refused_and_can_be_mended(tmp_path):
         ({"branch_from": tmp_path}, "is no checkpoint"),
         ({"out": config.out}, "is no branch"),
         ({"out": config.out, "fresh": True}, "would move aside"),
+        ({"out": config.out, "fresh": True, "branch_from": config.out}, "would move aside"),
+        ({"schedule": "wsd"}, "--schedule was constant"),
     ):
         with pytest.raises(trainer.InputError, match=words):
             toy.train(replace(branch, **changes))
@@ -54,22 +57,27 @@ def test_what_would_not_be_that_run_is_refused_and_can_be_mended(tmp_path):
         toy.train(replace(later, branch_from=checkpoint))
 
 
+def test_a_rate_that_would_jump_needs_allow_change(tmp_path):
+    config, checkpoint = trunk_in(tmp_path, cooldown=5)
+    toy.train(branch := replace(config, out=tmp_path / "early", branch_from=checkpoint, cooldown=2, steps=None))
+    with pytest.raises(trainer.InputError, match="it would jump"):
+        toy.train(late := replace(branch, out=tmp_path / "late", branch_from=config.out))
+    toy.train(replace(late, allow_change=True))
+    changes = json.loads((late.out / "config.json").read_text())["changes"]
+    assert {change["setting"] for change in changes} == {"--steps", "--cooldown"}
+
+
+def test_a_branch_has_the_settings_of_its_checkpoint(tmp_path):
+    config, checkpoint = trunk_in(tmp_path)
+    toy.train(later := replace(config, lr=config.lr / 2, steps=12, allow_change=True))
+    toy.train(replace(config, out=tmp_path / "same", branch_from=checkpoint))
+    with pytest.raises(trainer.InputError, match="--lr was"):
+        toy.train(replace(later, out=tmp_path / "other", branch_from=checkpoint, allow_change=False))
+
+
 def test_a_recipe_branches_with_its_vocabulary(tmp_path):
     command = ["train", "lm", "--data", samples.text_file(tmp_path / "a.txt"), "--layers", 1, "--width", 16]
-    command += [
-        "--context",
-        8,
-        "--schedule",
-        "constant",
-        "--warmup",
-        1,
-        "--log-every",
-        1,
-        "--eval-every",
-        2,
-        "--val-rows",
-        4,
-    ]
+    command += ["--context=8", "--schedule=constant", "--warmup=1", "--log-every=1", "--eval-every=2", "--val-rows=4"]
     cli(*command, "--steps", 4, "--out", tmp_path / "trunk")
     cli(*command, "--branch-from", tmp_path / "trunk", "--cooldown", 3, "--out", tmp_path / "branch")
     cli(*command, "--steps", 7, "--cooldown", 3, "--out", tmp_path / "whole")

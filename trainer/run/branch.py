@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.manifest import MANIFEST, find_damage, folder_name, list_checkpoints
+from trainer.checkpoint.manifest import MANIFEST, STATE, find_damage, folder_name, list_checkpoints
 from trainer.config import Config, settings
 from trainer.errors import InputError
 from trainer.messages import say
@@ -15,6 +15,7 @@ from trainer.report.tensorboard import TensorBoard
 from trainer.run.folder import RunFolder, require_sound_assets
 from trainer.storage import disk
 from trainer.storage.locations import Location, RemotePath, location
+from trainer.training.optim import learning_rate
 
 BRANCHED_AT = "branched at"
 """Among a run's decisions: the step."""
@@ -66,6 +67,7 @@ def copy_the_trunk(folder: RunFolder, config: Config) -> None:
         if earlier.exists():
             disk.remove_folder(earlier)
     own = {name: value for name, value in record.items() if name not in ("id", "store")}
+    own["settings"] = record["settings"] | disk.read_json(checkpoint / STATE)["settings"]
     own["changes"] = [change for change in record["changes"] if change["step"] < step]
     folder.replace_record(own | {"decisions": record.get("decisions", {}) | {BRANCHED_AT: step}, IS_NEW: True})
     if trunk.assets.exists():
@@ -97,7 +99,7 @@ def with_the_branchs_length(config: Config, record: dict[str, Any]) -> Config:
     return replace(config, steps=step + config.cooldown if config.cooldown else record["settings"]["steps"])
 
 
-def refuse_an_early_cooldown(config: Config, record: dict[str, Any]) -> None:
+def refuse_another_past(config: Config, record: dict[str, Any]) -> None:
     if not record.get(IS_NEW):
         return
     if (config.steps or 0) < (least := record["decisions"][BRANCHED_AT] + (config.cooldown or 1)):
@@ -105,3 +107,18 @@ def refuse_an_early_cooldown(config: Config, record: dict[str, Any]) -> None:
             f"--steps counts from the old run's start, so this branch needs at least {least:,} and has "
             f"{config.steps:,}. Raise it, or leave it out"
         )
+    if not (config.allow_change or free_settings(config, record)):
+        raise InputError(
+            "the old run's rate at that checkpoint is not this schedule's, so it would jump. Branch where the rate is "
+            "still constant, with the same --schedule; or add --allow-change"
+        )
+
+
+def free_settings(config: Config, record: dict[str, Any]) -> set[str]:
+    """A new branch may end otherwise, if its schedule would have led to the same rate."""
+    if not record.get(IS_NEW):
+        return set()
+    old, step = record["settings"], record["decisions"][BRANCHED_AT] - 1
+    ours = replace(config, lr=1.0, warmup=old["warmup"])
+    theirs = replace(ours, steps=old["steps"], schedule=old["schedule"], cooldown=old.get("cooldown"))
+    return {"steps", "cooldown"} if learning_rate(step, ours) == learning_rate(step, theirs) else set()

@@ -8,7 +8,7 @@ from trainer.credentials import hide_credentials
 from trainer.data import SOURCE, WEIGHTS
 from trainer.errors import InputError, listing
 from trainer.rules import current_rules
-from trainer.run.branch import IS_NEW
+from trainer.run.branch import IS_NEW, free_settings
 from trainer.run.folder import RunFolder
 
 _TRAINING_DATA = "the training data"
@@ -34,7 +34,7 @@ def allowed_changes(
         )
     old, new = hide_credentials(record["settings"]), settings(config)
     free = marked(type(config), FREE) - ({"micro_batch_size"} if config.same_bits else set())
-    free |= {"steps", "schedule", "cooldown"} if record.get(IS_NEW) else set()
+    free |= free_settings(config, record) if data else {"steps", "cooldown"} if record.get(IS_NEW) else set()
     known = (name for name in new if name in old and name not in free and (data or new[name] is not None))
     names = [name for name in known if old[name] != new[name]]
     changes: Differences = {flag(name): (old[name], new[name]) for name in names}

@@ -105,7 +105,7 @@ def open_run(accelerator: Accelerator, build: Build | Task, config: Config, rank
             ranks.each(lambda: refuse_a_trained_model(setup.task.model, build))
         epochs, length_flag = config.epochs, "--steps" if config.epochs is None else "--epochs"
         config, data = setup.config, ranks.on_main(setup.fingerprints) | _frozen_fingerprints(setup.task, ranks)
-        branch.refuse_an_early_cooldown(config, record)
+        branch.refuse_another_past(config, record)
         ranks.on_main(folder.claim)
         if mirror is None:
             require_shared(folder, ranks)
@@ -178,7 +178,7 @@ def _claim_and_check(folder: RunFolder, mirror: Mirror | None, config: Config, i
         folder.claim()
     if mirror:
         mirror.claim()
-    if config.fresh and config.branch_from and folder.path.resolve() in Path(config.branch_from).resolve().parents:
+    if config.fresh and config.branch_from and Path(config.branch_from).resolve().is_relative_to(folder.path.resolve()):
         raise InputError("--fresh would move aside the run that --branch-from names. Give another --out")
     if config.fresh:
         begin_afresh(folder, mirror, config, is_restart or "SLURM_RESTART_COUNT" in os.environ)
