@@ -82,6 +82,10 @@ class Hints:
     """It uses its arguments only and changes nothing, and the loop calls it as the trial does."""
     trains_with_assets: bool = False
     """A resume reads them, so any change to them is damage."""
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """Of what else the result depends on, by name. A resume compares them."""
+    validation_sums: tuple[str, ...] = ()
+    """Those that its loss gives in eval mode only."""
 
     tokens: int = 1
     """In a usual example."""

@@ -214,6 +214,18 @@ def test_a_batch_that_does_not_fit_is_halved_and_a_resume_keeps_that(tmp_path, m
 
 
 @only_simulated
+def test_a_batch_is_halved_by_what_its_rollout_makes_of_it(tmp_path, monkeypatch):
+    def build(config):
+        task = hungry(config)
+        return replace(task, rollout=lambda model, batch: {"made": batch}, loss=lambda m, b: task.loss(m, b["made"]))
+
+    gc.collect()
+    monkeypatch.setenv("SIMULATED_MEMORY", str(torch.simulated.counters.allocated + 16 * 2**20))
+    trainer.train(build, ToyConfig(out=tmp_path, steps=2, batch_size=24))
+    assert record(tmp_path)["choices"]["micro_batch_size"] == 3
+
+
+@only_simulated
 @two_devices
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_all_processes_halve_when_one_is_short_of_memory(strategy, tmp_path):

@@ -51,6 +51,21 @@ def test_a_variant_resumes_and_is_what_peft_loads_and_merges(flags, settings, ho
     )
 
 
+@pytest.mark.parametrize("whole", [["norm", "embed_tokens"], ["lm_head"]])
+def test_whole_modules_train_on_a_base_in_bf16(whole, home, tmp_path):
+    flags = ["--model", home / "llama", "--data", home / "sums.jsonl", "--base-dtype", "bf16", "--train-whole", *whole]
+    run = trained_and_resumed(tmp_path, *flags)
+    assert trainer.load(run).evaluate()["loss"] == pytest.approx(curve(run, "val/loss")[-1], rel=0.01)
+
+
+@pytest.mark.parametrize("flags", [[[1, 0], [0, 1]], [[1, 0, 0], [0, 1, 1]]])
+def test_a_flag_for_each_class_is_not_taken_for_a_list_of_classes(flags, home, tmp_path):
+    rows = [{"text": text, "labels": flags[number % 2]} for number, text in enumerate(samples.sentences(20))]
+    data = str(samples.jsonl_file(tmp_path / "a.jsonl", rows))
+    with pytest.raises(trainer.InputError, match="a flag for each class"):
+        finetune.build(FinetuneConfig(model=str(home / "bert"), data=data, objective="classify"))
+
+
 def test_a_reference_that_switching_the_adapter_off_would_not_give_is_refused(home):
     config = FinetuneConfig(model=str(home / "llama"), data=str(home / "pairs.jsonl"), objective="dpo", dora=True)
     with pytest.raises(trainer.InputError, match="Use plain LoRA"):

@@ -73,6 +73,35 @@ def test_a_folder_is_split_by_its_names_resumes_exactly_and_is_never_copied(tmp_
 
 
 @pytest.mark.parametrize(
+    ("names", "data", "val_data"),
+    [
+        (["shard_0.bin", "eval.bin", "README.md"], ".", None),
+        (["train/0.bin", "val/0.bin"], "*/*.bin", None),
+        (["a.bin", "b.bin"], ".", "b.bin"),
+    ],
+)
+def test_a_validation_shard_is_not_trained_on(names, data, val_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, tokens in zip(names, (TOKENS[:801], TOKENS[:81], TOKENS[:9]), strict=False):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        llm_c(tmp_path / name, tokens)
+    task = task_of(data, val_data=val_data)
+    assert (len(task.train_data), len(task.val_data)) == (100, 10)
+
+
+def test_without_a_tokenizer_a_text_beside_its_tokens_is_read(tmp_path):
+    samples.text_file(tmp_path / "input.txt"), llm_c(tmp_path / "train.bin", TOKENS)
+    assert task_of(tmp_path, tokenizer=None).config.tokenizer == "char"
+
+
+def test_padding_in_a_column_of_ids_is_left_out_and_bits_per_byte_can_be_monitored(tmp_path):
+    rows = [{"input_ids": [*own.tolist(), 0], "attention_mask": [1] * 10 + [0]} for own in TOKENS.reshape(100, 10)]
+    data = samples.jsonl_file(tmp_path / "ids.jsonl", rows)
+    cli("train", "lm", *GPT, "--steps=2", "--monitor=min:bits_per_byte", "--data", data, "--out", tmp_path / "run")
+    assert lines(tmp_path / "run")[-1]["val/count"] == 99
+
+
+@pytest.mark.parametrize(
     ("write", "settings", "words"),
     [
         (lambda path: TOKENS.astype("<u4").tofile(path), {}, "does not hold ids of 16 bits. Add --token-bits 32"),
@@ -133,8 +162,9 @@ def test_the_computed_order_has_each_row_once_an_epoch_and_goes_on_from_any_plac
         assert all(abs(np.corrcoef(*pair)[0, 1]) < 0.2 for pair in pairs)
 
 
-def test_a_tokenizers_byte_counts_add_up_to_the_texts_bytes(tmp_path):
-    samples.tiny_tokenizer().save_pretrained(tmp_path)
+@pytest.mark.parametrize("make", [samples.tiny_tokenizer, lambda: transformers.ByT5Tokenizer()])
+def test_a_tokenizers_byte_counts_add_up_to_the_texts_bytes(make, tmp_path):
+    make().save_pretrained(tmp_path)
     tokenizer, text = Pretrained(tmp_path), "naïve café, 東京\n"
     assert sum(np.array(tokenizer.byte_counts())[tokenizer.encode([text])[0]]) == len(text.encode())
 

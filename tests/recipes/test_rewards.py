@@ -3,6 +3,7 @@
 import copy
 import json
 from collections import Counter
+from dataclasses import replace
 
 import datasets
 import numpy as np
@@ -117,9 +118,36 @@ def test_a_reward_that_cannot_be_had_is_named_with_its_row(reward, words, traine
     assert words in capsys.readouterr().err
 
 
+def test_a_row_without_the_answer_is_corrupt_from_the_start_unless_a_function_judges(home, tmp_path):
+    rows = [{"prompt": f"{number}?", "answer": "#### 1" if number != 7 else "one"} for number in range(20)]
+    data = str(samples.jsonl_file(tmp_path / "a.jsonl", rows))
+    config = FinetuneConfig(model=str(home / "llama"), data=data, objective="grpo", answer_pattern="#### (.+)")
+    with pytest.raises(trainer.InputError, match="line 8: --answer-pattern finds nothing"):
+        finetune.build(config)
+    task = finetune.build(replace(config, skip_bad_rows=True))
+    assert len(task.train_data) + len(task.val_data) == 19
+    samples.jsonl_file(tmp_path / "a.jsonl", [row | {"answer": {"tests": [1]}} for row in rows])
+    task = finetune.build(replace(config, answer_pattern=None, reward=f"{home}/rewards.py:letters"))
+    assert json.loads(task.train_data.row(0).facts)["row"]["answer"] == {"tests": [1]}
+
+
+def test_a_resume_sees_an_edited_reward_and_not_a_comment(home, tmp_path, capsys):
+    flags = ["--model", home / "llama", "--data", home / "prompts.jsonl", "--reward", f"{tmp_path}/own.py:letters"]
+    for code, exit_code in ((REWARDS, 0), (f"# edited{REWARDS}", 0), (REWARDS.replace("4", "5"), 2)):
+        (tmp_path / "own.py").write_text(code)
+        cli("train", "finetune", *BRIEF, *SAMPLING, *flags, "--steps", 1, "--out", tmp_path / "run", code=exit_code)
+    assert "the reward was code" in capsys.readouterr().err
+
+
+def test_a_reward_model_sees_the_answer_after_a_prompt_of_any_length(trained):
+    first, second = trainer.load(trained / "reward").predict(*({"prompt": "a b" * 900, "completion": c} for c in "xy"))
+    assert first["value"] != second["value"]
+
+
 def built(home, **settings):
+    judge = {"reward": f"{home}/rewards.py:letters"} if settings["objective"] == "grpo" else {}
     task = finetune.build(
-        FinetuneConfig(model=str(home / "llama"), method="full", val_data=settings["data"], **settings)
+        FinetuneConfig(model=str(home / "llama"), method="full", val_data=settings["data"], **settings | judge)
     )
     with torch.no_grad():
         for parameter in task.model.parameters():

@@ -42,7 +42,7 @@ class Examination:
         setup, device, models = opened.setup, opened.accelerator.device, learners.models
         self._traces = Traces(setup.task, [own.model for own in models.strategies], device, models.first.sharded)
         self._passes = Passes(setup, self._traces, learners.looking, opened.ranks, device)
-        self.trial = Trial(setup, learners, self._traces)
+        self.trial = Trial(setup, learners, self._traces, opened.ranks)
         self._rounding = rounding_of(self._traces.modules, setup.config, device)
         self._is_needed = not setup.hints.is_tested
         self._objection: str | None = None

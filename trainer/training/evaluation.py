@@ -120,7 +120,8 @@ class Evaluator:
         """After the first step, where that shows all that an evaluation will give."""
         setup = self._setup
         if setup.val and setup.task.metrics is None and len(self._learners.optimizers) == 1:
-            self.best.require_among(validation_tag(name, metric) for name in setup.val for metric in sums)
+            metrics = [*sums, *setup.hints.validation_sums]
+            self.best.require_among(validation_tag(name, metric) for name in setup.val for metric in metrics)
 
     def evaluate(self, interrupted: Callable[[], bool]) -> Evaluated | None:
         """None if it was interrupted."""

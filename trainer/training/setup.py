@@ -51,7 +51,8 @@ class Setup:
         return self.task._hints
 
     def fingerprints(self) -> dict[str, Any]:
-        return fingerprints(self.train, self.val, bool(self.config.group_by_length or self.config.batch_tokens))
+        by_length = bool(self.config.group_by_length or self.config.batch_tokens)
+        return fingerprints(self.train, self.val, by_length) | dict(self.hints.fingerprints)
 
 
 def set_up(

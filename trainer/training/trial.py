@@ -17,9 +17,11 @@ from trainer.data.orders import training_jobs
 from trainer.data.placement import map_tensors, to_device
 from trainer.data.readers import Readers
 from trainer.parallel.piece import Piece
+from trainer.parallel.ranks import Ranks
 from trainer.seeding import derive, seed_globals, watching_for_draws
 from trainer.training.learners import Learners
 from trainer.training.passes import REENTRANT_WARNING, copy_with_gaps, few_at_a_time
+from trainer.training.rollouts import rolled_out
 from trainer.training.setup import Setup
 from trainer.training.traces import Traces
 
@@ -52,12 +54,13 @@ class Outcome:
 class Trial:
     """Every process takes the same batches, also on a resume. The compiler fits its kernels to the first it sees."""
 
-    def __init__(self, setup: Setup, learners: Learners, traces: Traces) -> None:
+    def __init__(self, setup: Setup, learners: Learners, traces: Traces, ranks: Ranks) -> None:
         self._setup, self._strategies, self._traces = setup, learners.models.strategies, traces
         self._accelerator, self._first = learners.models.accelerator, learners.models.first
+        self._learners, self._ranks = learners, ranks
 
     def batches(self, size: int, count: int) -> list[tuple[Any, int]]:
-        """Micro-batches on the host, with their counts."""
+        """Micro-batches for the loss, with their counts."""
         setup = self._setup
         config = replace(few_at_a_time(setup.config, size, size * count), balance=setup.config.balance)
         found: list[tuple[Any, int]] = []
@@ -67,7 +70,13 @@ class Trial:
                 if (loaded := examples[job]).error:
                     raise loaded.error
                 found += zip(loaded.batches, loaded.counts, strict=True)
-        return found
+        return [self._rolled_out(*batch) for batch in found] if setup.task.rollout else found
+
+    def _rolled_out(self, batch: Any, count: int) -> tuple[Any, int]:
+        task, placed = self._setup.task, to_device(batch, self._accelerator.device)
+        with self._traces.of_a_pass():
+            ((_, done),) = rolled_out(task, [(0, placed)], self._learners, self._ranks, self._setup.config.seed)
+        return done, int(task.count(done)) if task.count else count
 
     @contextmanager
     def _trying(self, batch: Any, count: int) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainer import InputError
@@ -34,7 +35,26 @@ def assembled(
             make_whole(model)
     if layers:
         experts.run_leanly(model)
+    if config.base_dtype == "bf16":
+        _cast_around_whole_modules(model, config)
     return model.train()
+
+
+def _cast_around_whole_modules(model: Any, config: FinetuneConfig) -> None:
+    """Their weights are in fp32, among layers in bf16. A classifier's head keeps its scores in fp32."""
+    for name, module in model.named_modules():
+        if (own := name.removesuffix(".modules_to_save.default")) != name:
+            module.register_forward_pre_hook(_to_fp32)
+            if not config.scores_texts or any(_names_any(wanted, [own]) for wanted in config.train_whole):
+                module.register_forward_hook(_to_bf16)
+
+
+def _to_fp32(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(own.float() if torch.is_tensor(own) and own.is_floating_point() else own for own in inputs)
+
+
+def _to_bf16(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    return output.bfloat16() if torch.is_tensor(output) else output
 
 
 def _without_unused_parts(model: Any, layers: Layers | None) -> Any:

@@ -19,7 +19,7 @@ from trainer.recipes.finetune.data import SURVEYED_ROWS, features_in, load_data
 from trainer.recipes.finetune.examples import ChatEncoder, Pair, PairEncoder, marked_text
 from trainer.recipes.finetune.grpo.loss import GroupLoss
 from trainer.recipes.finetune.grpo.prompts import PromptEncoder, WithSeed, load_prompts
-from trainer.recipes.finetune.grpo.rewards import reward_for
+from trainer.recipes.finetune.grpo.rewards import matching_for, reward_for
 from trainer.recipes.finetune.grpo.rollouts import Rollouts
 from trainer.recipes.finetune.layers import Layers, untrained_among, unused_layers
 from trainer.recipes.finetune.predictor import KIND, ChatPredictor, Facts
@@ -184,7 +184,8 @@ def _grpo_task(predictor: ChatPredictor, config: FinetuneConfig, splits: Splits,
     train_data, val_data = load_prompts(splits, partial(_encoder, predictor, config), config)
     batches = choose_batches(predictor.base, min(config.context + config.answer_tokens, predictor.longest))
     start = _reference(predictor, config, for_training)
-    rollouts = Rollouts(predictor, config, batches, reward_for(config, predictor, for_training))
+    reward, fingerprint = reward_for(config, predictor, for_training)
+    rollouts = Rollouts(predictor, config, batches, reward)
     return RecipeTask(
         config=config,
         model=predictor.model,
@@ -201,7 +202,8 @@ def _grpo_task(predictor: ChatPredictor, config: FinetuneConfig, splits: Splits,
         show=lambda prompt: predictor.text(prompt.tokens.tolist()),
         assets=predictor.save,
         save_frozen=config.method != "lora",
-        hints=Hints(shapes_vary=True),
+        # No further fast paths: where a group's rewards are equal, their trial would compare gradients of 0.
+        hints=Hints(shapes_vary=True, fingerprints={"reward": fingerprint}),
     )
 
 
@@ -237,10 +239,11 @@ def _first_model(predictor: ChatPredictor, config: FinetuneConfig, for_training:
 
 
 def _encoder(predictor: ChatPredictor, config: FinetuneConfig, source: Source) -> ChatEncoder:
-    kinds: dict[str, Any] = {"dpo": (PairEncoder, None), "grpo": (PromptEncoder, None)}
-    kind, reader = kinds.get(config.objective, (ChatEncoder, predictor.facts.own_reader))
     context, vocabulary = min(config.context, predictor.longest), base.vocabulary_of(predictor.base)
-    return kind(predictor.template, Layout.of_source(source, config), context, vocabulary, reader)
+    common = predictor.template, Layout.of_source(source, config), context, vocabulary
+    if config.objective == "grpo":
+        return PromptEncoder(*common, matching=matching_for(config, predictor))
+    return PairEncoder(*common) if config.objective == "dpo" else ChatEncoder(*common, predictor.facts.own_reader)
 
 
 def _describe(task: Any, predictor: ChatPredictor, splits: Splits) -> None:

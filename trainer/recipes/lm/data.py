@@ -68,7 +68,8 @@ class Documents:
     def of(source: Source, config: LMConfig) -> "Documents":
         row = source.first_row
         texts = [name for name in columns_of(row) if isinstance(row[name], str)]
-        if IDS in row and not config.text_column and not any(find_column(texts, name) for name in ("text", "content")):
+        has_text = config.text_column or any(find_column(texts, name) for name in ("text", "content"))
+        if IDS in row and not has_text and current_rules().matches_libraries:
             return Documents(IDS)
         named = None if columns_of(row) == ["text"] else config.text_column  # a text file has no columns
         column = choose_column(row, named, ("text", "content"), "--text-column", texts)
@@ -125,6 +126,8 @@ class Encoder:
         ids = np.array(given if isinstance(given := row.get(IDS), list) else None)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise BadRecord(f"{row[WHERE]}: {IDS!r} is not a list of whole numbers")
+        if np.shape(mask := row.get("attention_mask") or ()) == ids.shape:
+            ids = ids[np.array(mask, bool)]  # without the padding
         if ids.size and not 0 <= ids.min() <= ids.max() < self.tokenizer.size:
             raise unknown_id(ids, self.tokenizer.size, self.tokenizer.name, row[WHERE])
         if self.lines and len(ids) > self.context + 1:

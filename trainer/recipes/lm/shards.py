@@ -14,13 +14,24 @@ from typing import Any
 import numpy as np
 
 from trainer import InputError, mix
-from trainer.recipes.kit import HOLDOUT_SHARE, DataChanged, File, Rows, files_fingerprint, say, sources_by_name
+from trainer.recipes.kit import (
+    HOLDOUT_SHARE,
+    DataChanged,
+    File,
+    Rows,
+    current_rules,
+    files_fingerprint,
+    say,
+    sources_by_name,
+)
 from trainer.recipes.lm.config import LMConfig
 from trainer.recipes.lm.tokenizers import Tokenizer
 
 _SUFFIXES = (".bin", ".npy")
 # llm.c's header is 256 int32: one of these numbers, a version, and the count of tokens.
 _HEADER_BYTES, _MAGIC = 1024, {20240520: "<u2", 20240801: "<u4"}
+_SPLIT = "(train|val|valid|validation|eval|dev|test)(?:set)?"
+_SIDE_FILE = re.compile(r"(readme|licen[sc]e|meta|tokenizer|config).*|.*\.(py|pkl)", re.IGNORECASE)
 _SAMPLED_TOKENS, _MOST_HELD_OUT, _MOST_OPEN_FILES = 4096, 1 << 22, 512
 
 
@@ -112,8 +123,8 @@ def unknown_id(tokens: np.ndarray, vocabulary: int, tokenizer: Any, where: str) 
     )
 
 
-def _files_at(where: str) -> list[Path]:
-    """Empty if the place holds no tokens. A folder may also have the text that they were made from."""
+def _files_at(where: str, config: LMConfig) -> list[Path]:
+    """Empty if the place holds no tokens. Beside the text that they were made from, they count given a tokenizer."""
     if "://" in where:
         if where.partition("?")[0].endswith(_SUFFIXES):
             raise InputError(f"{where} is read in a random order, which needs a disk. Download it, and give the files")
@@ -122,18 +133,21 @@ def _files_at(where: str) -> list[Path]:
     names = glob.glob(os.path.join(glob.escape(where), "*") if is_a_folder else where, recursive=True)
     files = [Path(where)] if os.path.isfile(where) else sorted(Path(name) for name in names if os.path.isfile(name))
     shards = [file for file in files if file.suffix in _SUFFIXES]
+    if all(file.suffix in _SUFFIXES or _SIDE_FILE.fullmatch(file.name) for file in files):
+        return shards
     is_named = is_a_folder and any(_split_of(file) and "args" not in file.stem for file in shards)
-    return shards if is_named or len(shards) == len(files) else []
+    has_a_tokenizer = config.is_stock or config.tokenizer not in (None, "char")
+    return shards if is_named and has_a_tokenizer and current_rules().matches_libraries else []
 
 
 def _split_of(file: Path) -> str | None:
-    found = re.search(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])", file.stem.lower())
-    return found and ("val" if found[1].startswith("val") else found[1])
+    found = re.search(rf"(?<![a-z]){_SPLIT}(?![a-z])", file.stem.lower()) or re.fullmatch(_SPLIT, file.parent.name)
+    return found and (found[1] if found[1] in ("train", "test") else "val")
 
 
 def are_tokens(config: LMConfig) -> bool:
     places = [*sources_by_name(config.data).values(), *sources_by_name(config.val_data).values()]
-    found = [bool(_files_at(place)) for place in places]
+    found = [bool(_files_at(place, config)) for place in places]
     if any(found) and not all(found):
         raise InputError(
             f"{places[found.index(True)]} holds tokens, and {places[found.index(False)]} does not. Give all the data "
@@ -150,10 +164,16 @@ def load_shards(config: LMConfig, tokenizer: Tokenizer) -> tuple[Any, Any]:
     def opened(files: Sequence[Path]) -> list[Shard]:
         return [_opened(file, config, tokenizer.size) for file in files]
 
-    val = {name: opened(_by_split(where, "val")[1]) for name, where in sources_by_name(config.val_data).items()}
+    given = {name: _by_split(where, config, "val")[1] for name, where in sources_by_name(config.val_data).items()}
+    val, set_aside = (
+        {name: opened(own) for name, own in given.items()},
+        {f.resolve() for own in given.values() for f in own},
+    )
     train, sources = {}, sources_by_name(config.data)
     for name, where in sources.items():
-        trained, held = map(opened, _by_split(where, "train"))
+        files, others = _by_split(where, config, "train")
+        # Unless that leaves none: then the user asks for the loss on the training data.
+        trained, held = opened([file for file in files if file.resolve() not in set_aside] or files), opened(others)
         if not config.val_data:
             trained, val[name if len(sources) > 1 else ""] = (trained, held) if held else _held_out(trained)
         train[name] = ShardRows(trained, config, tokenizer.size, training=True)
@@ -164,9 +184,9 @@ def load_shards(config: LMConfig, tokenizer: Tokenizer) -> tuple[Any, Any]:
     return next(iter((train or sets).values())), sets.get("", sets)
 
 
-def _by_split(where: str, usual: str) -> tuple[list[Path], list[Path]]:
+def _by_split(where: str, config: LMConfig, usual: str) -> tuple[list[Path], list[Path]]:
     """Files to train and to validate on. Their names tell, unless all are of one kind: then they are the `usual`."""
-    files = _files_at(where)
+    files = _files_at(where, config)
     splits = {
         name: [file for file in files if (_split_of(file) or "train") == name] for name in ("train", "val", "test")
     }

@@ -79,6 +79,7 @@ def task_for(predictor: LMPredictor, config: LMConfig, splits: Splits | None = N
         hints=Hints(
             tokens=config.context,
             counts_tokens=True,
+            validation_sums=("bits_per_byte",),
             suits_compiling=config.arch == "gpt",  # the compiler does not trace an LSTM
             collate_of_one_shape=data.Collate(config.context),
             uses_every_parameter=True,
@@ -89,9 +90,8 @@ def task_for(predictor: LMPredictor, config: LMConfig, splits: Splits | None = N
     batches = choose_batches(predictor.model, config.context)
     has_experts = any(name.endswith("experts") for name, _ in predictor.model.named_modules())
     paths = {"variable-length attention": batches.with_varlen} if batches.suits_varlen(config.precision) else {}
-    hints = Hints(
-        tokens=config.context, counts_tokens=True, suits_compiling=not has_experts, shapes_vary=True, fast_paths=paths
-    )
+    hints = replace(task.hints, suits_compiling=not has_experts, shapes_vary=True, fast_paths=paths)
+    hints = replace(hints, collate_of_one_shape=None, uses_every_parameter=False)
     collate = stock_arch.Collate(batches, separator)
     return replace(task, loss=_Loss(tokenizer, batches), collate=collate, flops=None, hints=hints)
 

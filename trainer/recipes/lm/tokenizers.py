@@ -114,9 +114,12 @@ class Pretrained(Tokenizer):
         return str(self._tokenizer.decode([token for token in ids if token < len(self._tokenizer)]))
 
     def byte_counts(self) -> list[int]:
-        special, decoder = set(self._tokenizer.all_special_ids), repr(self._tokenizer.backend_tokenizer.decoder)
+        special, backend = set(self._tokenizer.all_special_ids), getattr(self._tokenizer, "backend_tokenizer", None)
+        decoder = repr(backend and backend.decoder)
 
         def count(token: str) -> int:
+            if backend is None:  # decoding drops a first space, and a byte that is no whole letter
+                return len(self._tokenizer.convert_tokens_to_string([token]).encode()) + token.startswith("▁") or 1
             if "ByteLevel" in decoder:  # a letter for each byte
                 return len(token)
             if "WordPiece" in decoder:
@@ -129,6 +132,10 @@ class Pretrained(Tokenizer):
         return counts
 
     def in_tokenizers(self, library: Any) -> Any:
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"a stock model needs a tokenizer.json, and {self.name} has none. Choose another tokenizer"
+            )
         return library.Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Layout:
         if config.objective in ("dpo", "reward"):
             return _of_preferences(row, named, config.objective)
         if config.objective == "grpo":
-            return _of_prompts(row, named)
+            return _of_prompts(row, named, config.reward is None)
         if named:
             return Layout(**named, is_plain="text" in named)  # type: ignore[arg-type]
         if usual := usual_columns(row):
@@ -222,8 +222,8 @@ def _of_preferences(row: Row, named: dict[str, str], objective: str = "dpo") -> 
     )
 
 
-def _of_prompts(row: Row, named: dict[str, str]) -> Layout:
-    """An answer may be missing."""
+def _of_prompts(row: Row, named: dict[str, str], reads_the_answer: bool) -> Layout:
+    """An answer may be missing. Beside a reward of the user's, it may hold anything."""
     usual = usual_columns(row) or {}
     messages = named.get("messages") or (None if "prompt" in named else usual.get("messages"))
     prompt = (
@@ -234,7 +234,7 @@ def _of_prompts(row: Row, named: dict[str, str]) -> Layout:
     response = (
         named.get("response") or usual.get("response") or first_column(row, ("answer", "solution", "ground_truth"))
     )
-    return Layout(messages, prompt, response)
+    return Layout(messages, prompt, response if reads_the_answer else None)
 
 
 def _columns(row: Row) -> str:

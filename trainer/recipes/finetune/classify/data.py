@@ -91,11 +91,14 @@ class LabelledTexts:
     def classes(self) -> list[str]:
         def scan() -> list[str]:
             say(f"reading {self.source.name} once to list its classes")
-            found = set[str]()
+            found, fewest = set[str](), MOST_CLASSES
             for names in self.source.tally(quiet=True).converted(self.classes_of, map(Fields, self.source.rows())):
                 found.update(names or ())
+                fewest = fewest if names is None else min(fewest, len(names))
                 if len(found) > MOST_CLASSES:
                     raise InputError(f"{self.label!r} has over {MOST_CLASSES:,} values. Name the classes with --label")
+            if found == {"0", "1"} and fewest == 2:
+                raise InputError(f"{self.label!r} holds a flag for each class. List each row's classes instead")
             return sorted_classes(filter(None, found))
 
         return self.names or list(cached_json("text-classes", self.key, scan))

@@ -159,18 +159,6 @@ def with_a_head(config: FinetuneConfig, classes: list[str], tokenizer: Any, prob
     return model, heads | {name.rpartition(".")[0] for name in new if name.partition(".")[0] not in heads}
 
 
-def trainable(model: Any, new_modules: set[str], config: FinetuneConfig, layers: Layers | None, trains: bool) -> Any:
-    model = assembled(model, config, layers, new_modules, trains)
-    for name, module in model.named_modules() if config.base_dtype == "bf16" else ():
-        if name.endswith("modules_to_save.default"):  # its weights are in fp32
-            module.register_forward_pre_hook(_in_its_own_dtype)
-    return model
-
-
-def _in_its_own_dtype(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return (inputs[0].to(next(module.parameters()).dtype), *inputs[1:])
-
-
 def load(config: FinetuneConfig, assets: Path) -> TextPredictor:
     recipe, tokenizer = read_recipe(assets), from_pretrained("AutoTokenizer", assets)
     if config.method == "full":
@@ -181,5 +169,5 @@ def load(config: FinetuneConfig, assets: Path) -> TextPredictor:
             model, new_modules = with_a_head(
                 config, recipe["classes"], tokenizer, problem_of(recipe.get("is_multi_label"))
             )
-        model = trainable(model, new_modules, config, Layers.of(recipe), trains=False)
+        model = assembled(model, config, Layers.of(recipe), new_modules, trains=False)
     return TextPredictor(config, model, tokenizer, {key: recipe.get(key) for key in _LEARNT})

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from trainer import InputError
 from trainer.recipes.finetune import base, foreign
+from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.classify.data import LabelledTexts, load_texts
-from trainer.recipes.finetune.classify.predictor import TextPredictor, problem_of, trainable, with_a_head
+from trainer.recipes.finetune.classify.predictor import TextPredictor, problem_of, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.layers import Layers, unused_layers
 from trainer.recipes.finetune.step import hints_for
@@ -51,7 +52,7 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
     layers = Layers.of(read_recipe(earlier.assets)) if earlier else Layers(unused_layers(model, tokenizer))
     if layers and not earlier:
         layers.adapter = foreign.settings_of(config)
-    model = trainable(model, new_modules, config, layers, trains=True)
+    model = assembled(model, config, layers, new_modules, trains=True)
     learnt = {
         "classes": classes,
         "is_multi_label": is_multi_label,

@@ -15,6 +15,7 @@ from trainer.recipes.finetune.data import list_column, spelling_of
 from trainer.recipes.finetune.examples import ChatEncoder, tokenised
 from trainer.recipes.kit import (
     WHERE,
+    ExactMatch,
     PreparedRows,
     Row,
     SeededTransform,
@@ -40,7 +41,11 @@ class Prompt:
     """None asks for one answer, the likeliest."""
 
 
+@dataclass(frozen=True)
 class PromptEncoder(ChatEncoder):
+    matching: ExactMatch | None = None
+    """Given if the reward is the data's own answer, which each row must then have."""
+
     def of_row(self, row: Row, tally: Tally) -> list[Any]:
         fields, layout = self.layout.fields(row), self.layout
         conversation, answer = layout.conversation(fields), None
@@ -51,6 +56,10 @@ class PromptEncoder(ChatEncoder):
             answer = fields.optional_text(layout.response)
         if not conversation.messages:
             raise fields.bad("it has no prompt")
+        if self.matching and not answer:
+            raise fields.bad("it has no answer. Give --response-column, or --reward")
+        if self.matching and answer and self.matching.answer_in(answer) is None:
+            raise fields.bad(f"--answer-pattern finds nothing in its answer {answer[-120:]!r}")
         try:
             text = enough_of(self.template.prompt(conversation, for_training=True), self.tokenizer, self.context)
         except Refused as refusal:
@@ -105,6 +114,7 @@ def _indexed(source: Source, encoder: ChatEncoder, config: FinetuneConfig) -> _P
             yield columns | {"tokens": list_column(columns["tokens"])}
 
     key = [source.cache_key, spelling_of(encoder.tokenizer), vars(encoder.layout), encoder.context, encoder.vocabulary]
+    key += [config.reward is None, config.answer_pattern]
     rows = _Prompts(prepared("prompts", key, _Prompts.SCHEMA, batches, config.skip_bad_rows))
     if not len(rows):
         raise InputError(

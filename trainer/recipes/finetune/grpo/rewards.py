@@ -1,5 +1,6 @@
 """What an answer is worth: by the data's own answer, by a function of the user's, or by a reward model."""
 
+import ast
 import json
 import math
 import re
@@ -14,27 +15,32 @@ import trainer
 from trainer import InputError
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.grpo.prompts import Prompt
-from trainer.recipes.kit import ExactMatch, compiled, quiet, setting
+from trainer.recipes.kit import ExactMatch, compiled, digest, quiet, setting
 
 Reward = Callable[[Prompt, list[str]], list[float]]
 """For one prompt's answers."""
 
 
-def reward_for(config: FinetuneConfig, predictor: Any, for_training: bool) -> Reward:
-    if config.reward is None:
-        return partial(_by_the_answer, ExactMatch(predictor, compiled(config.answer_pattern), 1, 1))
+def matching_for(config: FinetuneConfig, predictor: Any) -> ExactMatch | None:
+    return None if config.reward else ExactMatch(predictor, compiled(config.answer_pattern), 1, 1)
+
+
+def reward_for(config: FinetuneConfig, predictor: Any, for_training: bool) -> tuple[Reward, str]:
+    """With its fingerprint, since a file or a run may change under its name."""
+    if matching := matching_for(config, predictor):
+        return partial(_by_the_answer, matching), "the data's answer"
+    assert config.reward
     if (named := re.fullmatch(r"(.+\.py)(?::(\w+))?", config.reward)) is None:
-        return partial(_by_a_model, _reward_model(config.reward))
+        return partial(_by_a_model, trained := _reward_model(config.reward)), f"weights {digest([trained.weights])}"
     if not for_training:
         raise InputError(f"this run's reward is the code in {named[1]}, which only its command runs. Give --data")
-    return partial(_by_a_function, config.reward, _function_in(Path(named[1]), named[2]))
+    function = _function_in(file := Path(named[1]), named[2])
+    code = ast.unparse(ast.parse(file.read_bytes()))  # without comments and layout
+    return partial(_by_a_function, config.reward, function), f"code {digest([code])}"
 
 
 def _by_the_answer(matching: ExactMatch, prompt: Prompt, answers: list[str]) -> list[float]:
-    if prompt.answer is None or (right := matching.answer_in(prompt.answer)) is None:
-        cause = "it has no answer. Give --response-column, or --reward"
-        found = f"--answer-pattern finds nothing in its answer {(prompt.answer or '')[-120:]!r}. Give one that does"
-        raise InputError(f"{json.loads(prompt.facts)['where']}: {cause if prompt.answer is None else found}")
+    right = matching.answer_in(prompt.answer or "")
     return [float(matching.answer_in(answer) == right) for answer in answers]
 
 
@@ -58,9 +64,10 @@ def _by_a_function(name: str, function: Callable[[str, Any], Any], prompt: Promp
         try:
             rewards.append(float(reward := function(answer, facts["row"])))
         except Exception as error:
-            raise InputError(f"{name} has failed {place}: {type(error).__name__}: {error}. Mend it") from error
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"{name} has failed {place}: {cause}. Mend it, and add --allow-change") from error
         if not math.isfinite(rewards[-1]):
-            raise InputError(f"{name} gave {reward} {place}. Let it return a finite number")
+            raise InputError(f"{name} gave {reward} {place}. Let it be finite, and add --allow-change")
     return rewards
 
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from trainer import InputError
 from trainer.recipes.finetune import base
+from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.chat.layout import Layout, conversation_of
 from trainer.recipes.finetune.chat.rendering import Refused
 from trainer.recipes.finetune.chat.template import ChatTemplate
-from trainer.recipes.finetune.classify.predictor import KIND, TextClassifier, is_a_file_of_rows, trainable, with_a_head
+from trainer.recipes.finetune.classify.predictor import KIND, TextClassifier, is_a_file_of_rows, with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.examples import tokenised
 from trainer.recipes.finetune.layers import Layers
@@ -24,7 +25,6 @@ from trainer.recipes.kit import (
     Form,
     OnePass,
     Value,
-    enough_of,
     from_pretrained,
     open_sources,
     read_recipe,
@@ -35,6 +35,7 @@ from trainer.recipes.kit import (
 
 CLASSES = ["reward"]
 _BATCH = 16
+_LONGEST_TOKEN = 64
 
 
 class RewardPredictor(OnePass):
@@ -46,7 +47,8 @@ class RewardPredictor(OnePass):
         self.config, self.model, self.tokenizer, self.layers = config, model, tokenizer, layers
         self.base, self.template = unadapted(model), ChatTemplate(tokenizer)
         positions = getattr(self.base.config.get_text_config(), "max_position_embeddings", config.context)
-        self.context = min(config.context, positions, tokenizer.model_max_length)
+        self.longest = min(positions, tokenizer.model_max_length)
+        self.context = min(config.context, self.longest)
         self.module = TextClassifier(model, ["input_ids", "attention_mask"])
 
     def padded(self, rows: Sequence[Any]) -> dict[str, Tensor]:
@@ -61,9 +63,9 @@ class RewardPredictor(OnePass):
         for start in range(0, len(named), _BATCH):
             names, rows = zip(*named[start : start + _BATCH], strict=True)
             encoded = list(map(self._tokens_of, rows))
-            if cut := sum(len(ids) > self.context for ids in encoded):
-                say(f"{cut:,} input(s) are cut to {self.context:,} tokens, the model's context")
-            yield list(names), self.arguments(self.padded([ids[: self.context] for ids in encoded]))
+            if cut := sum(len(ids) > self.longest for ids in encoded):
+                say(f"{cut:,} input(s) are cut to their last {self.longest:,} tokens, the model's context")
+            yield list(names), self.arguments(self.padded([ids[-self.longest :] for ids in encoded]))
 
     def _rows_in(self, given: Any, config: FinetuneConfig) -> list[tuple[Any, Any]]:
         if isinstance(given, Path) or (isinstance(given, str) and is_a_file_of_rows(given)):
@@ -76,14 +78,17 @@ class RewardPredictor(OnePass):
             if not isinstance(given, Mapping):
                 text = self.template.whole(conversation_of(given))
             elif (layout := Layout.of(row := {WHERE: "the input", **given}, FinetuneConfig())).text:
-                plain = enough_of(Fields(row).text(row[layout.text], layout.text), self.tokenizer, self.context)
+                plain = self._end_of(Fields(row).text(row[layout.text], layout.text))
                 return [*tokenised(self.tokenizer, plain, row[WHERE])["input_ids"], self.tokenizer.eos_token_id]
             else:
                 text = self.template.whole(layout.conversation(Fields(row)))
         except Refused as refusal:
             raise InputError(f"the input cannot be scored: {refusal}") from refusal
-        start = enough_of(text, self.tokenizer, self.context)
-        return list(tokenised(self.tokenizer, start, "the input", add_special_tokens=False)["input_ids"])
+        return list(tokenised(self.tokenizer, self._end_of(text), "the input", add_special_tokens=False)["input_ids"])
+
+    def _end_of(self, text: str) -> str:
+        """The answer stands there."""
+        return text[-self.longest * _LONGEST_TOKEN :]
 
     def from_a_request(self, given: Any) -> Any:
         return {"text": given} if isinstance(given, str) else given
@@ -114,4 +119,4 @@ def load(config: FinetuneConfig, assets: Path) -> RewardPredictor:
     base.require_the_same_base(config)
     with base.reading(config):
         model, new_modules = with_a_head(config, CLASSES, tokenizer, "regression")
-    return RewardPredictor(config, trainable(model, new_modules, config, layers, trains=False), tokenizer, layers)
+    return RewardPredictor(config, assembled(model, config, layers, new_modules, trains=False), tokenizer, layers)

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from trainer import InputError
 from trainer.recipes.finetune import base, foreign
+from trainer.recipes.finetune.adapter import assembled
 from trainer.recipes.finetune.chat.additions import PLAIN_TEMPLATE
 from trainer.recipes.finetune.chat.fields import Fields
 from trainer.recipes.finetune.chat.layout import Layout
 from trainer.recipes.finetune.chat.messages import Conversation
 from trainer.recipes.finetune.chat.rendering import Refused
-from trainer.recipes.finetune.classify.predictor import trainable, with_a_head
+from trainer.recipes.finetune.classify.predictor import with_a_head
 from trainer.recipes.finetune.config import FinetuneConfig
 from trainer.recipes.finetune.data import load_data
 from trainer.recipes.finetune.examples import Pair, PairEncoder, tokenised
@@ -47,7 +48,7 @@ def build(config: FinetuneConfig, splits: Splits, earlier: Earlier | None) -> Re
         layers = Layers.of(read_recipe(earlier.assets))
     else:
         layers = Layers(unused_layers(model, tokenizer), adapter=foreign.settings_of(config))
-    without_dropout(model := trainable(model, new_modules, config, layers, trains=True))
+    without_dropout(model := assembled(model, config, layers, new_modules, trains=True))
     return task_for(RewardPredictor(config, model, tokenizer, layers), config, splits)
 
 
