@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -110,6 +111,9 @@ class DeepSpeed(Strategy):
     def attach(self, prepared: nn.Module) -> None:
         super().attach(prepared)
         self.engine = prepared
+        # The engine's own two leave its `training` as it is, and a loss reads that.
+        vars(prepared).update(train=MethodType(nn.Module.train, prepared), eval=MethodType(nn.Module.eval, prepared))
+        prepared.training = self.model.training
         self._zero = self.engine.optimizer
         if (stage := self.engine.zero_optimization_stage()) != self._stage:
             raise InputError(f"ZeRO-{self._stage} was asked for, and DeepSpeed set up stage {stage}")
