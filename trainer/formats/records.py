@@ -40,10 +40,12 @@ def upgrade_record(record: Json) -> Json:
     """config.json. A run from before there were fast paths goes on without them, since they round otherwise."""
     older: Json = {"order": 1, "defaults": 1, "choices": {"adds_fast_paths": False}}
     older["trains_with_assets"] = bool(record["recipe"])
-    settings = (
-        _SETTINGS_SINCE_RELEASE_3[None] | _SETTINGS_SINCE_RELEASE_3.get(record["recipe"], {}) | record["settings"]
-    )
-    return record | {key: value for key, value in older.items() if key not in record} | {"settings": settings}
+    newer_settings = _SETTINGS_SINCE_RELEASE_3[None] | _SETTINGS_SINCE_RELEASE_3.get(record["recipe"], {})
+    return _completed(record, older) | {"settings": _completed(record["settings"], newer_settings)}
+
+
+def _completed(entries: Json, missing: Json) -> Json:
+    return entries | {key: value for key, value in missing.items() if key not in entries}
 
 
 def lineage(record: Json | None) -> Json:
