@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trainer.checkpoint.manifest import ADAPTER_CONFIG
 from trainer.checkpoint.tensor_file import TensorFile, write_checked_tensors
 from trainer.errors import InputError
 from trainer.formats.records import adapter_names_for, adapter_names_in
@@ -12,7 +13,6 @@ from trainer.storage import disk
 from trainer.storage.locations import Location
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
 NAMES = "adapter_names.json"
 """`names` has the file's name for each of the model's."""
 _ORIGINAL = ".original_module."

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from trainer import tree
 from trainer.catalog import recipe_part
-from trainer.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, write_adapter
+from trainer.checkpoint.adapter import ADAPTER_WEIGHTS, read_adapter, write_adapter
 from trainer.checkpoint.inventory import SUMMARY, Flaw, inventory_of, set_aside_if_touched
-from trainer.checkpoint.manifest import FORMAT, RECIPE, STATE
+from trainer.checkpoint.manifest import ADAPTER_CONFIG, FORMAT, RECIPE, STATE
 from trainer.checkpoint.raw_tensor_file import MODEL_REMEDY
 from trainer.checkpoint.reader import Checkpoint
 from trainer.checkpoint.tensor_file import TensorFile, write_checked_tensors

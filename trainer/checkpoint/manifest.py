@@ -15,6 +15,7 @@ FORMAT = 3
 MANIFEST = "manifest.json"
 STATE = "state.json"
 RECIPE = "recipe.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _OUR_FILES = re.compile(r"manifest\.json|state\.json|rank-\d+\.(json|safetensors)|\.scratch-.*|\.DS_Store|\.nfs.*")
 _BLOCK_BYTES = 16 << 20
 

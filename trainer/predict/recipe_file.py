@@ -5,8 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.adapter import ADAPTER_CONFIG
-from trainer.checkpoint.manifest import FORMAT, RECIPE, refuse_newer
+from trainer.checkpoint.manifest import ADAPTER_CONFIG, FORMAT, RECIPE, refuse_newer
 from trainer.config import settings
 from trainer.errors import InputError
 from trainer.formats.records import upgrade_recipe

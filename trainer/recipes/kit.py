@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from trainer.causal.model_trial import REFUSALS, choose_batches, shortened
     from trainer.causal.packing import CausalBatches, Example, count_targets
     from trainer.causal.wrappers import plain_layer, unadapted
-    from trainer.checkpoint.adapter import ADAPTER_CONFIG, with_adapter_files
+    from trainer.checkpoint.adapter import with_adapter_files
     from trainer.checkpoint.export import in_memory
+    from trainer.checkpoint.manifest import ADAPTER_CONFIG
     from trainer.checkpoint.tensor_file import TensorFile, write_tensors
     from trainer.config import FIXED, FREE, SHAPE, OptimizerName, Schedule, flag, settings
     from trainer.data.examples import SeededTransform, WholeBatches

@@ -9,8 +9,7 @@ from typing import Any
 
 from trainer import __version__
 from trainer.catalog import recipe_configs
-from trainer.checkpoint.adapter import ADAPTER_CONFIG
-from trainer.checkpoint.manifest import RECIPE
+from trainer.checkpoint.manifest import ADAPTER_CONFIG, RECIPE
 from trainer.config import FREE, Config, flag, marked
 from trainer.credentials import hide_credentials
 from trainer.report.metrics import latest

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.checkpoint.adapter import ADAPTER_CONFIG
+from trainer.checkpoint.manifest import ADAPTER_CONFIG
 from trainer.predict.export import checks
 from trainer.predict.predictor import Generating, logits_of
 from trainer.sources.pretrained import from_pretrained, transformers

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.adapter import ADAPTER_CONFIG
+from trainer.checkpoint.manifest import ADAPTER_CONFIG
 from trainer.predict.export.exporter import OnnxInputs
 
 

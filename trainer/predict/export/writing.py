@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from trainer.catalog import recipe_part
-from trainer.checkpoint.adapter import ADAPTER_CONFIG
 from trainer.checkpoint.export import StateDict, write_model
+from trainer.checkpoint.manifest import ADAPTER_CONFIG
 from trainer.errors import InputError
 from trainer.lazy import deferred
 from trainer.lazy.stored import Stored
