@@ -134,17 +134,20 @@ def test_without_any_config_the_message_leads_to_the_weights(config, tmp_path):
 def test_a_cache_that_is_damaged_during_a_run_is_never_trained_on(how, config, tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
 
-    def loss(model, batch):
-        if toy.Faults.step == 6 and (caches := list(tmp_path.glob("cache/tokens-*/rows.arrow"))):
-            damage(caches[0], how)
-        return lm.loss(model, batch)
+    def build(*given):
+        def loss(model, batch):
+            if toy.Faults.step == 6 and (caches := list(tmp_path.glob("cache/tokens-*/rows.arrow"))):
+                damage(caches[0], how)
+            return task.loss(model, batch)
+
+        return replace(task := lm.build(*given), loss=loss)
 
     own = replace(config, out=tmp_path / "run")
     if how == "gone":
-        toy.train(own, lambda *given: replace(lm.build(*given), loss=loss))
+        toy.train(own, build)
     else:
         with pytest.raises(TrainerError, match=r"data cache .* changed during the run"):
-            toy.train(own, lambda *given: replace(lm.build(*given), loss=loss))
+            toy.train(own, build)
         trainer.train(lm.build, own)
     assert_identical(own.out, config.out)
 

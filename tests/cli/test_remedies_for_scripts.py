@@ -74,7 +74,7 @@ DIVERGING = {"loss": exploding, "optimizer": sgd, "clip": 0.0, "lr": 50.0, "step
 FROM_THE_FIRST = {"init_from": Path("run"), "out": Path("new")}
 # What ran before, what is refused, the remedy, and the change that follows it.
 CASES = [
-    (None, {"train_data": DataLoader(ROWS)}, "Give it loader.dataset", {"train_data": DataLoader(ROWS).dataset}),
+    (None, {"train_data": DataLoader(ROWS, sampler=[2, 0])}, "Give loader.dataset", {"train_data": ROWS}),
     (None, {"balance": True}, "its `label`", {"label": "y"}),
     (None, {"balance": True}, "Drop the flag", {"balance": False}),
     (None, {"train_data": ROWS[:1], "val_data": "holdout"}, "Give more data", {"train_data": ROWS}),

@@ -15,6 +15,7 @@ from harness import BIN, RELEASE_1, assert_follows, cli, curve, launcher, python
 
 import trainer
 
+NEWER_FIGURES = ["val/bits_per_byte"]
 STOPPED = tomllib.loads((RELEASE_1 / "stopped" / "commands.toml").read_text())
 
 
@@ -26,7 +27,7 @@ def assert_ends_as_in_release_1(home, name):
     shutil.rmtree(home / "stored" / name / "model" / "other_models", ignore_errors=True)  # it exported none
     # They ran on one kind of CPU. Another rounds differently, which a BatchNorm over two pictures magnifies:
     # on an Intel Xeon, release 1 itself gives a gradient norm that is 0.13% off.
-    assert_follows(home / "stored" / name, home / "finished" / name, relative=5e-3)
+    assert_follows(home / "stored" / name, home / "finished" / name, relative=5e-3, apart_from=NEWER_FIGURES)
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ from harness import (
 import trainer
 
 COMMIT = "31cdcde0cb1b07f5c7a02cde4b9495973a522150"
+NEWER_FIGURES = ["val/bits_per_byte"]
 STOPPED = tomllib.loads((RELEASE_2 / "stopped" / "commands.toml").read_text())
 
 
@@ -47,7 +48,7 @@ def stopped_runs(folder):
 def assert_ends_as_in_release_2(home, name):
     """To rounding, since the fixtures are from one kind of CPU."""
     shutil.rmtree(home / "stored" / name / "model" / "other_models", ignore_errors=True)
-    assert_follows(home / "stored" / name, home / "finished" / name, relative=5e-3)
+    assert_follows(home / "stored" / name, home / "finished" / name, relative=5e-3, apart_from=NEWER_FIGURES)
 
 
 @pytest.fixture
@@ -76,7 +77,7 @@ def test_it_goes_on_with_the_bits_that_release_2_gives_on_this_machine(home, tmp
     assert (theirs / "source" / "trainer" / "__pycache__").exists()
     for name in STOPPED["commands"]:
         python(*command(name))
-        assert_identical(home / "stored" / name, theirs / "stored" / name)
+        assert_identical(home / "stored" / name, theirs / "stored" / name, apart_from=NEWER_FIGURES)
 
 
 @pytest.mark.slow

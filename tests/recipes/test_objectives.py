@@ -115,7 +115,7 @@ def test_labels_as_pandas_writes_them(trained, tmp_path, capsys):
     assert "2 classes (0, 1)" in said and "6 rows without a label" in said
     assert "holds scores" in train("scores", [f"0.{n}1" for n in range(20)], code=2)
     said = train("doubtful", ["-1", "0", "2", "pos", "Pos"] * 3)
-    assert "several letter cases" in said and "-1 is taken as a class" in said
+    assert "kept apart as two classes" in said and "-1 is taken as a class" in said
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

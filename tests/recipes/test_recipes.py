@@ -213,6 +213,8 @@ def test_a_pretrained_backbone_gets_its_own_input_and_loads_in_stock_transformer
     assert found == pytest.approx(dict(zip(stock.config.id2label.values(), expected.tolist(), strict=True)), abs=1e-4)
     before = AutoModelForImageClassification.from_pretrained(home / "vit").base_model.state_dict()
     after = AutoModelForImageClassification.from_pretrained(trained("frozen") / "model").base_model.state_dict()
+    for state, patches in ((before, 4), (after, 9)):  # resized for --size
+        assert state.pop("embeddings.position_embeddings").shape[1] == 1 + patches
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 

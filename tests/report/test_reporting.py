@@ -22,7 +22,8 @@ def test_the_first_lines_say_what_runs_and_the_figures_reach_both_logs(tmp_path,
     logged = {(line["step"], tag): value for line in lines(tmp_path) for tag, value in line.items() if tag != "step"}
     board = events(tmp_path)
     drawn = {(point.step, tag): point.value for tag in board.Tags()["scalars"] for point in board.Scalars(tag)}
-    assert drawn == pytest.approx(logged, rel=1e-6)
+    final = {(6, f"final/{tag[4:]}"): value for (step, tag), value in logged.items() if (step, tag[:4]) == (6, "val/")}
+    assert drawn == pytest.approx(logged | final, rel=1e-6)
     speed = {"tokens_per_second", "data_wait", "peak_memory_mb", "flops_per_second", "flops_share"}
     assert {(6, f"perf/{name}") for name in speed} | {
         (4, "train/lr"),

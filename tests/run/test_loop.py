@@ -250,7 +250,7 @@ def test_the_loss_may_draw_from_any_global_generator(tmp_path):
         ({"loss": lambda m, b: m(b[0])}, "Return its mean"),
         ({"modules": nn.Linear(1, 1)}, "must be a list of modules"),
         ({"loss": lambda m, b: {"loss": m(b[0])}}, r"shape \[32, 1\]"),
-        ({"train_data": DataLoader([1])}, "loader.dataset"),
+        ({"train_data": trainer.mix({"a": DataLoader([1]), "b": [1]})}, "loader.dataset"),
         ({"train_data": []}, "empty"),
         ({"train_data": iter([1])}, "read again"),
         ({"train_data": {"train": [1]}}, "one split"),

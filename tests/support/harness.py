@@ -131,10 +131,10 @@ def curve(folder, tag="train/loss"):
     return [line[tag] for line in lines(folder) if tag in line]
 
 
-def points(folder):
+def points(folder, apart_from=()):
     """Every (step, tag, value) that does not depend on the clock."""
     triples = ((line["step"], tag, value) for line in lines(folder) for tag, value in line.items())
-    return [triple for triple in triples if not triple[1].startswith(("perf/", "step"))]
+    return [triple for triple in triples if not triple[1].startswith(("perf/", "step", *apart_from))]
 
 
 def events(folder):
@@ -157,13 +157,13 @@ def assert_same_weights(folder, reference, tolerance=0.0):
     torch.testing.assert_close(other_models(folder), other_models(reference), rtol=0, atol=tolerance)
 
 
-def assert_identical(folder, reference):
+def assert_identical(folder, reference, apart_from=()):
     assert_same_weights(folder, reference)
-    assert points(folder) == points(reference)
+    assert points(folder, apart_from) == points(reference)
 
 
-def assert_follows(folder, reference, tolerance=1e-4, relative=1e-6):
-    ours, theirs = points(folder), points(reference)
+def assert_follows(folder, reference, tolerance=1e-4, relative=1e-6, apart_from=()):
+    ours, theirs = points(folder, apart_from), points(reference)
     assert [point[:2] for point in ours] == [point[:2] for point in theirs]
     for (step, tag, value), (_, _, expected) in zip(ours, theirs, strict=True):
         assert value == pytest.approx(expected, abs=tolerance, rel=relative), (step, tag)
