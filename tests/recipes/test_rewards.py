@@ -238,3 +238,9 @@ def test_any_task_may_complete_its_batches_with_the_model_and_count_them_after(t
         )
     assert_follows(tmp_path / "4", tmp_path / "1", 1e-6)
     assert curve(tmp_path / "4", "val/count") == [8]
+
+
+def test_a_reward_model_keeps_no_cache(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.DynamicCache, "update", None)
+    python(*commands(home)["reward"], "--out", tmp_path)
+    assert len(curve(tmp_path)) == 4

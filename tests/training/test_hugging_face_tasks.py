@@ -19,7 +19,7 @@ import trainer
 from trainer.data.indexed import IndexedOrder
 from trainer.private.accelerator import AccelerateState
 
-KINDS = ["causal", "masked", "seq2seq", "sequence", "token", "lora"]
+KINDS = ["causal", "flattened", "masked", "seq2seq", "sequence", "token", "lora"]
 SGD = {"optimizer": lambda model, config: torch.optim.SGD(model.parameters(), config.lr)}
 
 
@@ -55,6 +55,7 @@ def parts(kind, home):
             "token": {"labels": [token % 2 for token in ids]},
         }.get(kind, {})
     collate = {
+        "flattened": transformers.DataCollatorWithFlattening(),
         "masked": transformers.DataCollatorForTokenClassification(tokenizer),
         "seq2seq": transformers.DataCollatorForSeq2Seq(tokenizer),
         "sequence": transformers.DataCollatorWithPadding(tokenizer),
@@ -84,7 +85,8 @@ def test_under_accumulation_its_losses_are_trainers_and_the_library_opens_its_mo
 
     opened = auto.from_pretrained(config.out / "model")
     torch.testing.assert_close(opened.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert transformers.AutoTokenizer.from_pretrained(config.out / "model").vocab == collate.tokenizer.vocab
+    if kind != "flattened":  # that collator has none
+        assert transformers.AutoTokenizer.from_pretrained(config.out / "model").vocab == collate.tokenizer.vocab
 
 
 def test_masks_that_the_collator_draws_resume_exactly_and_missing_labels_are_named(home, tmp_path):

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from trainer.causal.packing import CausalBatches, Example
 from trainer.causal.router_loss import RouterLoss, unknown_term
-from trainer.causal.wrappers import plain_layer
 from trainer.data.placement import to_device
 from trainer.lazy.deferred_models import is_deferred
 from trainer.parallel.blocks import repeated_blocks
@@ -22,6 +21,7 @@ from trainer.scoped import replaced, setting
 from trainer.sources.pretrained import transformers
 from trainer.speed.attention import attend
 from trainer.training.evaluation import evaluation_mode
+from trainer.training.wrappers import plain_layer
 
 _ATTENTION = "trainer_packed"
 _TRIED_BLOCKS, _TRIED_WINDOW = 4, 3

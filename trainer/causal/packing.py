@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.causal.router_loss import RouterLoss, taking_router_logits
-from trainer.causal.wrappers import plain_layer, unadapted
 from trainer.devices.device import default_device
 from trainer.scoped import replaced, setting
 from trainer.speed.attention import PackedRows, has_varlen
 from trainer.speed.head import linear_cross_entropy
+from trainer.training.wrappers import plain_layer, unadapted
 
 
 class Example(NamedTuple):

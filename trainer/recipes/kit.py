@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from trainer.causal.generation import CachedLogits
     from trainer.causal.model_trial import REFUSALS, choose_batches, shortened
     from trainer.causal.packing import CausalBatches, Example, count_targets
-    from trainer.causal.wrappers import plain_layer, unadapted
     from trainer.checkpoint.adapter import with_adapter_files
     from trainer.checkpoint.export import in_memory
     from trainer.checkpoint.manifest import ADAPTER_CONFIG
@@ -106,5 +105,6 @@ if TYPE_CHECKING:
     from trainer.task import Earlier, Hints, RecipeTask
     from trainer.training.deferred_init import deferring, is_worth_deferring
     from trainer.training.evaluation import evaluation_mode
+    from trainer.training.wrappers import plain_layer, unadapted, without_cache
 else:
     __getattr__ = import_on_first_use(__name__, __file__)

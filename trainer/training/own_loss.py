@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from trainer.data.collate import stack
 from trainer.errors import InputError
 from trainer.speed.head import IGNORED
 from trainer.task import Task
+from trainer.training.wrappers import unadapted, without_cache
 
 _ONE_TARGET = (
     *(f"For{kind}Classification" for kind in ("Sequence", "Image", "Audio", "Video")),
@@ -23,7 +25,7 @@ _FOR_THE_COLLATOR = ("label", "label_ids", "labels", "special_tokens_mask", "off
 def with_the_models_loss(task: Task) -> Task:
     if task.loss is not None:
         return task
-    plain: Any = task.model.get_base_model() if hasattr(task.model, "get_base_model") else task.model  # type: ignore[operator]
+    plain = unadapted(task.model)
     arguments = inspect.signature(plain.forward).parameters
     names = [kind.__name__ for kind in type(plain).__mro__]
     count = None if any(name.endswith(_ONE_TARGET) for name in names) else _Targets(_shifts_its_labels(plain))
@@ -31,7 +33,7 @@ def with_the_models_loss(task: Task) -> Task:
     if collate is None or getattr(collate, "__module__", "").startswith(("transformers.", "torch.")):
         takes_any = any(own.kind is own.VAR_KEYWORD for own in arguments.values()) and "PreTrainedModel" not in names
         collate = _WithoutOtherColumns(collate, None if takes_any else frozenset(arguments))
-    return replace(task, loss=_loss, count=task.count or count, collate=collate)
+    return replace(task, loss=partial(_loss, without_cache(plain)), count=task.count or count, collate=collate)
 
 
 def _shifts_its_labels(model: Any) -> bool:
@@ -42,13 +44,13 @@ def _shifts_its_labels(model: Any) -> bool:
     )
 
 
-def _loss(model: nn.Module, batch: Any) -> Any:
+def _loss(options: dict[str, bool], model: nn.Module, batch: Any) -> Any:
     if not isinstance(batch, Mapping):
         raise InputError(
             f"the task has no loss, so the model is called as model(**batch), and a batch is a {type(batch).__name__}. "
             "Give dicts of the model's arguments, or a loss"
         )
-    output = model(**batch)
+    output = model(**{**options, **batch})
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
     loss = loss[0] if isinstance(loss, tuple) else loss
     if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -28,6 +28,7 @@ from trainer.recipes.kit import (
     say,
     unadapted,
     warn,
+    without_cache,
     write_recipe,
 )
 
@@ -40,14 +41,14 @@ class TextClassifier(nn.Module):
 
     def __init__(self, model: nn.Module, names: list[str]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self.names, self._options = model, names, without_cache(model)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.through(self.model, *inputs)
 
     def through(self, model: nn.Module, *inputs: Tensor) -> Tensor:
         """Training passes the model as the launch has wrapped it."""
-        return model(**dict(zip(self.names, inputs, strict=True))).logits.float()
+        return model(**dict(zip(self.names, inputs, strict=True)), **self._options).logits.float()
 
 
 class TextPredictor(OnePass):
